@@ -1,0 +1,27 @@
+# A small drafter for a small model, sized for a CPU.
+#   python -m dflash_jax.train quickstart
+#
+# quickstart.jsonl holds 441 model-written prompts (Python tasks, explanations, advice and word
+# problems), each with the target's own greedy answer of at most 128 tokens.
+target:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  path: quickstart.jsonl
+  pack_tokens: 384
+  eval_prompts: 40
+  eval_tokens: 112
+  feature_cache: true # on a CPU the target costs more than the drafter
+drafter:
+  layers: 2
+  block_size: 8
+  target_layers: [1, 14, 27]
+optim:
+  lr: 1e-3
+train:
+  steps: 1000
+  anchors: 32
+  packs_per_step: 1
+  log_every: 50
+  eval_every: 500
+  save_every: 250
+out: runs/quickstart

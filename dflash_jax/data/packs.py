@@ -1,0 +1,97 @@
+"""Documents laid end to end in packs of one fixed length, in an order that only the seed decides."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from dflash_jax.data.store import TokenStore
+
+_LOOKAHEAD = 2048
+
+
+class Pack(NamedTuple):
+    tokens: Int[np.ndarray, " T"]
+    supervised: Bool[np.ndarray, " T"]
+    positions: Int[np.ndarray, " T"]  # restart at 0 in each document
+    used: int  # the rest is unsupervised padding
+    documents: Sequence[int] = ()  # their numbers in the token store, if they come from one
+
+
+def make_pack(documents: Iterable[tuple[np.ndarray, np.ndarray]], size: int) -> Pack:
+    """A pack of (tokens, supervised) pairs."""
+    tokens, supervised = np.zeros(size, np.int32), np.zeros(size, bool)
+    positions, used, longest = np.zeros(size, np.int32), 0, 1
+    for ids, mask in documents:
+        span = slice(used, used + len(ids))
+        tokens[span], supervised[span], positions[span] = ids, mask, np.arange(len(ids))
+        used, longest = span.stop, max(longest, len(ids))
+    positions[used:] = np.arange(size - used) % longest  # never past what the target has to take
+    return Pack(tokens, supervised, positions, used)
+
+
+def fill_packs(lengths: Sequence[int], size: int) -> list[list[int]]:
+    """Groups of indices into `lengths` that each fit in `size` tokens.
+
+    A pack takes documents in their order while they fit, so that it is a fair sample, and is then
+    topped up with the longest that fit among those coming soon.
+    """
+    upcoming = iter(range(len(lengths)))
+    by_length: list[tuple[int, int]] = []
+    placed = [False] * len(lengths)
+    packs: list[list[int]] = []
+    room = 0
+
+    def place(entry: int) -> None:
+        nonlocal room
+        length, index = by_length.pop(entry)
+        packs[-1].append(index)
+        placed[index] = True
+        room -= length
+
+    for index, length in enumerate(lengths):
+        for soon in itertools.islice(upcoming, _LOOKAHEAD - len(by_length)):
+            bisect.insort(by_length, (lengths[soon], soon))
+        if placed[index]:
+            continue
+        if length > room:
+            while fitting := bisect.bisect_left(by_length, (room + 1, 0)):
+                place(fitting - 1)
+            packs.append([])
+            room = size
+        place(bisect.bisect_left(by_length, (length, index)))
+    return packs
+
+
+class PackStream:
+    """An endless sequence of packs. Documents are packed once, and each epoch reorders the packs."""
+
+    def __init__(self, store: TokenStore, documents: np.ndarray, size: int, seed: int) -> None:
+        shuffled = np.random.default_rng([seed, 0]).permutation(documents)
+        groups = fill_packs(store.lengths[shuffled].tolist(), size)
+        self._documents = shuffled[np.concatenate(groups)]
+        self._starts = np.cumsum([0, *map(len, groups)])
+        self._store, self._seed, self.size = store, seed, size
+        self.per_epoch = len(groups)
+        self.fill = store.lengths[documents].sum() / (size * len(groups))
+
+    def __getitem__(self, index: int) -> Pack:
+        epoch, place = divmod(index, self.per_epoch)
+        number = _order(self._seed, epoch, self.per_epoch)[place]
+        documents = self._documents[self._starts[number] : self._starts[number + 1]]
+        return pack_of(self._store, documents.tolist(), self.size)
+
+
+def pack_of(store: TokenStore, documents: Sequence[int], size: int) -> Pack:
+    spans = map(store.span, documents)
+    pack = make_pack(((store.tokens[span], store.supervised[span]) for span in spans), size)
+    return pack._replace(documents=documents)
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, packs: int) -> np.ndarray:
+    return np.random.default_rng([seed, 1, epoch]).permutation(packs)

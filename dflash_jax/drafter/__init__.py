@@ -1,0 +1,6 @@
+"""The drafter's modules, anchors and objective. No I/O and no devices.
+
+Private: only the names in `dflash_jax.__all__` are stable between releases.
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,59 @@
+"""Everything that defines a drafter apart from its weights."""
+
+import dataclasses
+
+from dflash_jax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class DrafterSpec:
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]  # one per layer; None is full attention
+    block_size: int
+    target_layers: tuple[int, ...]  # zero-based; the residual stream after each is a feature
+    target_depth: int
+    vocab_size: int
+    mask_token_id: int
+    rope_theta: float
+    max_positions: int = 32768
+    norm_eps: float = 1e-6
+    causal: bool | None = None  # inside a block; None: only sliding layers are
+    embedding_scale: float = 1.0  # the factor that the target puts on its embedding rows
+
+    def __post_init__(self) -> None:
+        taps = list(self.target_layers)
+        if not taps or taps != sorted(set(taps)):
+            raise UserError(f"drafter.target_layers must ascend without repeats, unlike {taps}.")
+        if taps[0] < 0 or taps[-1] > self.target_depth - 2:
+            raise UserError(
+                f"drafter.target_layers={taps} must lie in 0..{self.target_depth - 2}. The target "
+                f"has {self.target_depth} layers, and engines disagree on the last one's output."
+            )
+        if self.heads % self.kv_heads:
+            raise UserError(
+                f"drafter.heads={self.heads} must be a multiple of drafter.kv_heads={self.kv_heads}."
+            )
+        if self.head_dim % 2:
+            raise UserError(f"drafter.head_dim={self.head_dim} must be even, for RoPE.")
+        if not 0 <= self.mask_token_id < self.vocab_size:
+            raise UserError(
+                f"drafter.mask_token_id={self.mask_token_id} must be a row of the target's "
+                f"embedding, 0..{self.vocab_size - 1}."
+            )
+
+    @property
+    def feature_size(self) -> int:
+        return len(self.target_layers) * self.hidden_size
+
+
+def default_taps(target_depth: int, count: int) -> tuple[int, ...]:
+    """`count` layers spread evenly from 1 to depth - 3; fewer where the target is too shallow."""
+    if count == 1:
+        taps = {target_depth // 2}
+    else:
+        taps = {round(1 + i * (target_depth - 4) / (count - 1)) for i in range(count)}
+    return tuple(sorted({max(0, min(tap, target_depth - 2)) for tap in taps}))

@@ -1,0 +1,54 @@
+"""A drafter's weights as a flat dictionary, under the names that checkpoints and engines use."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+from jaxtyping import Array
+
+from dflash_jax.drafter.layers import Linear
+from dflash_jax.drafter.model import Drafter
+from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.kernels import fp8
+
+Weights = dict[str, Array]
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def weights_of(drafter: Drafter) -> Weights:
+    flat = nnx.to_flat_state(nnx.state(drafter, nnx.Param))
+    return {_name(path): param[...] for path, param in flat}
+
+
+@functools.cache
+def _skeleton(spec: DrafterSpec) -> tuple[Any, dict[tuple[Any, ...], tuple[int, ...]]]:
+    graph, state = nnx.split(nnx.eval_shape(lambda: Drafter(spec, nnx.Rngs(0))))
+    return graph, {path: param.shape for path, param in nnx.to_flat_state(state)}
+
+
+def weight_shapes(spec: DrafterSpec) -> dict[str, tuple[int, ...]]:
+    return {_name(path): shape for path, shape in _skeleton(spec)[1].items()}
+
+
+def quantize_weights(weights: Weights) -> dict[str, fp8.Quantized]:
+    return {name: fp8.quantize(weight) for name, weight in weights.items() if weight.ndim == 2}
+
+
+def build_drafter(
+    spec: DrafterSpec,
+    weights: Mapping[str, Array],
+    quantized: Mapping[str, fp8.Quantized] | None = None,
+) -> Drafter:
+    """The drafter with these weights. With `quantized`, its products run in fp8."""
+    graph, paths = _skeleton(spec)
+    flat = {path: nnx.Param(weights[_name(path)]) for path in paths}
+    drafter = nnx.merge(graph, nnx.from_flat_state(flat))
+    if quantized:
+        for path, module in list(nnx.iter_graph(drafter)):
+            if isinstance(module, Linear):
+                module.quantized = nnx.data(quantized[_name((*path, "weight"))])
+    return drafter

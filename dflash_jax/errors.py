@@ -1,0 +1,21 @@
+"""The one exception that the command line prints without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """Input that the user can fix. The message names the file, line or key, and the fix."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them when none is near."""
+    options = list(choices)
+    near = difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.6)
+    return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(options)}."
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,6 @@
+"""Acceptance length, by replaying the target's own answers.
+
+Private: only the names in `dflash_jax.__all__` are stable between releases.
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,52 @@
+"""Finding a drafter wherever it is kept."""
+
+import os
+from pathlib import Path
+
+import jax.numpy as jnp
+
+from dflash_jax.drafter.model import Drafter
+from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.drafter.weights import build_drafter
+from dflash_jax.errors import UserError, first_line
+from dflash_jax.formats.checkpoints import RECORD, read_checkpoint, saved_steps
+from dflash_jax.formats.engine import HostWeights, read_export
+
+
+def load_drafter(path: str | os.PathLike[str]) -> Drafter:
+    """Load a drafter, in float32.
+
+    Args:
+        path: a run folder (its best drafter), one of its checkpoints, or a folder or hub id in the
+            format that inference engines load.
+    """
+    spec, weights = read_drafter(os.fspath(path))
+    return build_drafter(spec, {name: jnp.asarray(w, jnp.float32) for name, w in weights.items()})
+
+
+def read_drafter(name: str) -> tuple[DrafterSpec, HostWeights]:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = _download(name)
+    if (folder / "export" / "config.json").is_file():
+        folder = folder / "export"
+    elif steps := saved_steps(folder / "checkpoints"):
+        folder = folder / "checkpoints" / str(steps[-1])
+    if (folder / RECORD).is_file():
+        spec, arrays = read_checkpoint(folder, ["weights"])
+        return spec, arrays["weights"]
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{name} holds no drafter: no export, checkpoint or config.json.")
+    return read_export(folder)
+
+
+def _download(name: str) -> Path:
+    if name.count("/") != 1 or name.startswith(("/", ".", "~")) or Path(name).parent.is_dir():
+        raise UserError(f"No drafter folder {name}. Give a run, checkpoint, export or hub id.")
+    import huggingface_hub
+
+    try:
+        patterns = ["config.json", "model*.safetensors"]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the hub and its HTTP client raise many kinds
+        raise UserError(f"{name} is no folder, and the hub says: {first_line(error)}") from None

@@ -1,0 +1,6 @@
+"""Block layout, attention and matrix products: arrays in, arrays out.
+
+Private: only the names in `dflash_jax.__all__` are stable between releases.
+"""
+
+__all__: list[str] = []

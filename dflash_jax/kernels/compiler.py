@@ -1,0 +1,15 @@
+"""The XLA options that the package's large programs are compiled with."""
+
+from typing import Any
+
+import jax
+
+GPU_OPTIONS: dict[str, Any] = {
+    # cuBLASLt is faster than XLA's own Triton products at these sizes, needs no search at compile
+    # time, and is the only route to fp8.
+    "xla_gpu_enable_triton_gemm": False,
+}
+
+
+def compile_for(lowered: jax.stages.Lowered, device: Any) -> jax.stages.Compiled:
+    return lowered.compile(GPU_OPTIONS if device.platform == "gpu" else None)

@@ -1,0 +1,6 @@
+"""Pictures.
+
+Private: only the names in `dflash_jax.__all__` are stable between releases.
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,117 @@
+"""Choosing how to run a target, by checking each way against the model's own outputs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash_jax.console import log
+from dflash_jax.errors import UserError, first_line
+from dflash_jax.target.attention import CannotPack
+from dflash_jax.target.extractors import Bucketed, Extractor, Graphed, Packed
+from dflash_jax.target.model import Target
+
+_PROBE = 24  # tokens per document
+
+
+def _errors(ours: Tensor, own: Tensor) -> Tensor:
+    return (ours.float() - own.float()).norm(dim=-1) / own.float().norm(dim=-1).clamp(min=1e-12)
+
+
+class _Probe:
+    """A short document, and what the stock forward pass makes of it."""
+
+    @torch.no_grad()
+    def __init__(self, target: Target, taps: Sequence[int], size: int) -> None:
+        self._target, self._length = target, min(_PROBE, size // 2)
+        vocabulary = min(len(target.info.tokenizer), len(target.embedding))
+        self._texts = np.random.default_rng(0).integers(vocabulary, size=(3, self._length))
+        self._ids = torch.from_numpy(self._texts[:1]).to(target.device)
+        self._own = target.model(input_ids=self._ids, output_hidden_states=True, use_cache=False)
+        states = [self._own.hidden_states[tap + 1][0].to(target.device) for tap in taps]
+        self._features = torch.stack(states, dim=1)
+        self._tolerance = 1e-3 if target.dtype == torch.float32 else 5e-2
+
+    @torch.no_grad()
+    def check_matrices(self) -> None:
+        target, config = self._target, self._target.info.config
+        embedded = target.embedding[self._ids] * target.info.embedding_scale
+        logits = self._own.hidden_states[-1].to(target.head.device) @ target.head.T
+        logits *= (getattr(config, "logit_scale", 1) or 1) / getattr(config, "logits_scaling", 1)
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits = cap * torch.tanh(logits / cap)
+        pairs = {
+            "embedding": (embedded, target.model.get_input_embeddings()(self._ids)),
+            "head": (logits, self._own.logits.to(logits.device)),
+        }
+        for part, (ours, own) in pairs.items():
+            if ours.shape != own.shape or not _errors(ours, own).max() < self._tolerance:
+                raise UserError(
+                    f"The {part} of {target.info.name} is more than a plain matrix, so engines "
+                    "could not share it with a drafter. Choose another target."
+                )
+
+    def check(self, extractor: Extractor, size: int | None = None) -> None:
+        """The document gives the model's own features, whichever document precedes it."""
+        length = self._length
+        size = size or 2 * length
+        behind = []
+        for other in self._texts[1:]:
+            tokens = np.resize(np.concatenate([other, self._texts[0]]), size)
+            features = extractor(tokens, np.arange(size) % length)[length : 2 * length]
+            behind.append(features.clone().view_as(self._features))
+        if not _errors(*behind).max() < self._tolerance / 2:
+            raise CannotPack("a document leaks into the next")
+        # The median, since rounding may send a few tokens to other experts.
+        if not _errors(behind[0], self._features).median(0).values.max() < self._tolerance:
+            raise CannotPack("the tapped features differ from its own hidden states")
+
+
+def choose_extractor(
+    target: Target, taps: Sequence[int], size: int, compiled: bool | None
+) -> Extractor:
+    """The fastest way to run packs of `size` tokens that reproduces the target's own states."""
+    probe = _Probe(target, taps, size)
+    probe.check_matrices()
+    try:
+        packed = _packed(target, taps, probe)
+    except CannotPack as reason:
+        if compiled:
+            raise UserError(f"target.compile=true needs packing, but {reason}. Unset it.") from None
+        log.info("target: documents cannot be packed, since %s", reason)
+        try:
+            probe.check(bucketed := Bucketed(target, taps))
+        except CannotPack as problem:
+            raise UserError(f"Cannot train for {target.info.name}: {problem}.") from None
+        return bucketed
+    if compiled is False or (compiled is None and target.device.type != "cuda"):
+        return packed
+    try:
+        probe.check(graphed := Graphed(target, taps, size, packed.windows), size)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the compiler raises many kinds
+        problem = f"cannot compile the target: {first_line(error)}"
+        if compiled:
+            raise UserError(f"{problem}. Set target.compile=false.") from None
+        log.warning("%s. It runs eagerly, and slower.", problem)
+        return packed
+    return graphed
+
+
+def _packed(target: Target, taps: Sequence[int], probe: _Probe) -> Packed:
+    config = target.info.config
+    kinds = set((getattr(config, "layer_types", None) or [])[: max(taps) + 1])
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        raise CannotPack(f"it has layers of type {min(others)}")
+    packed = Packed(target, taps)
+    try:
+        probe.check(packed)
+    except (TypeError, KeyError, AttributeError, ValueError) as error:
+        raise CannotPack(f"it takes no custom attention ({first_line(error)})") from None
+    # The probe is shorter than any real window, so it cannot notice a missing one.
+    slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
+    if slides and not any(packed.windows):
+        raise CannotPack("its layers do not state their window")
+    return packed

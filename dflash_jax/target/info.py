@@ -1,0 +1,77 @@
+"""What a target's config and tokenizer say, read without its weights."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from dflash_jax.errors import UserError, first_line
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetInfo:
+    name: str
+    trust_remote_code: bool
+    config: Any  # the text model's, also where a vision model wraps it
+    tokenizer: Any
+    stop_tokens: frozenset[int]
+
+    @property
+    def depth(self) -> int:
+        return self.config.num_hidden_layers
+
+    @property
+    def max_positions(self) -> int:
+        return getattr(self.config, "max_position_embeddings", None) or 32768
+
+    @property
+    def embedding_scale(self) -> float:
+        """Gemma multiplies its embedding rows by √H. Loading the weights checks this."""
+        return self.config.hidden_size**0.5 if "gemma" in self.config.model_type else 1.0
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return rope.get("full_attention", rope)
+
+
+def read_target(name: str, trust_remote_code: bool) -> TargetInfo:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    path = Path(name).expanduser()
+    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        if not (path / "config.json").is_file():
+            raise UserError(f"target.model: {name} is not a folder with a config.json.")
+        name = str(path)
+    options = {"trust_remote_code": trust_remote_code}
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    except Exception as error:  # transformers and the hub raise many kinds
+        raise load_error(name, error) from None
+
+    text = config.get_text_config(decoder=True)
+    if config.is_encoder_decoder or not getattr(text, "num_hidden_layers", 0) > 1:
+        raise UserError(f"target.model: {name} is not a decoder-only model of two or more layers.")
+    try:
+        generation = transformers.GenerationConfig.from_pretrained(name)
+    except OSError:
+        generation = text
+    stops = {tokenizer.eos_token_id, *_listed(getattr(generation, "eos_token_id", None))}
+    return TargetInfo(name, trust_remote_code, text, tokenizer, frozenset(stops - {None}))
+
+
+def load_error(name: str, error: Exception) -> UserError:
+    if "trust_remote_code" in str(error):
+        return UserError(
+            f"{name} needs its own Python code. If you trust it, set target.trust_remote_code=true."
+        )
+    return UserError(
+        f"target.model: cannot load {name}: {first_line(error).rstrip('.')}. Give a hub id that you "
+        "can reach, or a transformers folder with safetensors weights."
+    )
+
+
+def _listed(value: int | list[int] | None) -> list[Any]:
+    return value if isinstance(value, list) else [value]

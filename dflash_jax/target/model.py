@@ -1,0 +1,95 @@
+"""The frozen target on one device, and the parts of it that a drafter uses."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import transformers
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from dflash_jax.errors import UserError
+from dflash_jax.target.info import TargetInfo, load_error
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+class _LastTap(Exception):
+    """Ends a forward pass once every feature is in hand."""
+
+
+class Target:
+    def __init__(self, model: Any, info: TargetInfo) -> None:
+        self.model, self.info = model.eval().requires_grad_(False), info
+        self.embedding: Float[Tensor, "V H"] = model.get_input_embeddings().weight.detach()
+        self.head: Float[Tensor, "V H"] = model.get_output_embeddings().weight.detach()
+        self.device, self.dtype = self.embedding.device, self.embedding.dtype
+        self.decoder, self.layers = _find_layers(model, info)
+
+    @classmethod
+    def load(cls, info: TargetInfo, device: str, dtype: str) -> "Target":
+        try:
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                info.name,
+                dtype=DTYPES[dtype],
+                device_map={"": device},
+                use_safetensors=True,  # other weight files are pickles
+                trust_remote_code=info.trust_remote_code,
+                output_loading_info=True,
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # transformers and the hub raise many kinds
+            raise load_error(info.name, error) from None
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(
+                f"target.model: {info.name} lacks {len(missing)} tensors, such as {missing[0]}. "
+                "Give a complete causal language model."
+            )
+        return cls(model, info)
+
+    def fingerprint(self) -> str:
+        """Knows the model by a sample of every tensor, wherever it lies and in either precision."""
+        flat = [weight.detach().flatten() for _, weight in sorted(self.model.named_parameters())]
+        samples = [x[:: max(1, len(x) // 64)].to(torch.bfloat16).to(self.device) for x in flat]
+        return hashlib.sha256(torch.cat(samples).float().cpu().numpy().tobytes()).hexdigest()
+
+    @torch.no_grad()
+    def tap(
+        self, taps: Sequence[int], tokens: Int[Tensor, "rows length"], **inputs: Any
+    ) -> Float[Tensor, "rows length F"]:
+        """The residual stream after each tapped layer. Later layers and the head do not run."""
+        states: list[Tensor] = []
+
+        def keep(module: Any, args: Any, output: Any) -> None:
+            states.append((output[0] if isinstance(output, tuple) else output).to(self.device))
+            if len(states) == len(taps):
+                raise _LastTap
+
+        with contextlib.ExitStack() as hooks, contextlib.suppress(_LastTap):
+            for layer in taps:
+                hooks.enter_context(self.layers[layer].register_forward_hook(keep))
+            self.decoder(input_ids=tokens, use_cache=False, **inputs)
+        return torch.cat(states, dim=-1)
+
+    @contextlib.contextmanager
+    def attending_with(self, implementation: str) -> Iterator[None]:
+        config = self.decoder.config
+        own, config._attn_implementation = config._attn_implementation, implementation
+        try:
+            yield
+        finally:
+            config._attn_implementation = own
+
+
+def _find_layers(model: Any, info: TargetInfo) -> tuple[Any, Any]:
+    """The module that holds both the embedding and the stack of layers, and that stack."""
+    embedding = model.get_input_embeddings()
+    for module in model.modules():
+        children = list(module.children())
+        stacks = [c for c in children if isinstance(c, torch.nn.ModuleList) and len(c) == info.depth]
+        if stacks and embedding in children:
+            return module, stacks[0]
+    raise UserError(f"target.model: found no stack of {info.depth} decoder layers in {info.name}.")

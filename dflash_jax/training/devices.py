@@ -1,0 +1,94 @@
+"""Which devices run the target and which the drafter, and how much memory JAX may take."""
+
+import dataclasses
+import importlib.metadata
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from dflash_jax.errors import UserError, first_line
+from dflash_jax.target.handoff import gpu_count
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    target: list[str]  # torch devices, one per replica
+    drafter: list[Any]  # JAX devices
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.drafter[0].platform == "gpu"
+
+
+def split_gpus(
+    found: int, target: list[int] | None, drafter: list[int] | None
+) -> tuple[list[int], list[int]]:
+    """A role that is not given takes the GPUs that the other leaves, or shares if none are left."""
+    for flag, gpus in (("--target-gpus", target), ("--drafter-gpus", drafter)):
+        if gpus and len(set(gpus)) < len(gpus):
+            raise UserError(f"{flag} names a GPU twice: {gpus}.")
+        if gpus and max(gpus) >= found:
+            raise UserError(f"{flag} names GPU {max(gpus)}, but only 0 to {found - 1} exist.")
+
+    def others(gpus: list[int]) -> list[int]:
+        return [gpu for gpu in range(found) if gpu not in gpus] or gpus
+
+    target = target or (others(drafter) if drafter else list(range(max(1, found // 2))))
+    return target, drafter or others(target)
+
+
+def place(target_gpus: list[int] | None, drafter_gpus: list[int] | None) -> Placement:
+    """Call before anything starts JAX's back end."""
+    cpu_asked = os.environ.get("JAX_PLATFORMS") == "cpu"
+    found = 0 if cpu_asked else gpu_count()
+    if not found:
+        hidden = cpu_asked or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if target_gpus or drafter_gpus or (not hidden and Path("/dev/nvidia0").exists()):
+            raise _no_gpu("JAX_PLATFORMS=cpu hides them" if cpu_asked else "torch sees none")
+        return Placement(["cpu"], jax.devices("cpu"))
+
+    _check_one_cuda_family()
+    target, drafter = split_gpus(found, target_gpus, drafter_gpus)
+    # JAX never opens the target's GPUs. On its own it leaves room for torch to deliver features;
+    # on a shared one it takes only what it needs.
+    shared = bool(set(target) & set(drafter))
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", str(not shared).lower())
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95" if shared else "0.8")
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, sorted(drafter))))
+    try:
+        devices = jax.devices("cuda")
+    except RuntimeError as error:
+        raise _no_gpu(f"JAX found only the CPU ({first_line(error)})") from None
+    return Placement([f"cuda:{gpu}" for gpu in target], devices)
+
+
+def _no_gpu(problem: str) -> UserError:
+    torch_version = importlib.metadata.version("torch")
+    return UserError(
+        f"Cannot use GPUs: {problem}. Installed: jax {jax.__version__}, torch {torch_version}. "
+        "Install the extra for your driver, `.[cuda12]` or `.[cuda13]`; or, to train on the CPU, "
+        "name no GPUs and set JAX_PLATFORMS=cpu."
+    )
+
+
+def _check_one_cuda_family() -> None:
+    def installed(name: str) -> bool:
+        return any(importlib.metadata.distributions(name=name))
+
+    for library in ("cudnn", "nccl"):
+        if installed(f"nvidia-{library}-cu12") and installed(f"nvidia-{library}-cu13"):
+            raise UserError(
+                f"nvidia-{library}-cu12 and -cu13 are both installed and overwrite each other's "
+                "files. Make a fresh environment with just one extra, `.[cuda12]` or `.[cuda13]`."
+            )
+
+
+def keep_compiled_programs() -> None:
+    """Turn on JAX's persistent cache, unless the user has chosen a place for it."""
+    if not jax.config.jax_compilation_cache_dir:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "dflash_jax" / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,0 +1,131 @@
+"""The training loop. The host stays one step ahead of the devices, so that they never wait for it."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from dflash_jax.config import TrainConfig
+from dflash_jax.console import log, progress
+from dflash_jax.drafter.weights import Weights
+from dflash_jax.training.feed import Delivery, Feed
+from dflash_jax.training.keeper import Keeper
+from dflash_jax.training.meter import Meter
+from dflash_jax.training.metrics import MetricsLog
+from dflash_jax.training.state import State
+from dflash_jax.training.step import Batch, Metrics
+
+_PROFILED = range(3, 6)  # steps since the start, past any warm-up
+
+
+@dataclasses.dataclass
+class Loop:
+    state: State
+    steps: range  # zero-based; the logs count steps done
+    advance: Callable[[State, Batch, np.float32], tuple[State, Metrics]]
+    rate: Callable[[int], float]
+    evaluate: Callable[[Weights], float] | None
+    feed: Feed
+    meter: Meter
+    metrics: MetricsLog
+    keeper: Keeper
+    every: TrainConfig
+    profile_to: Path | None
+    on_first_step: Callable[[], None]
+    _running: tuple[int, Metrics, Delivery] | None = None
+
+    def run(self) -> int:
+        """Returns the number of the signal that ended the run early, or 0."""
+        last = self.steps.stop
+        self.meter.restart()
+        with (
+            _caught_signals() as signals,
+            progress("Training", last, self.steps.start, plain=False) as advance_bar,
+            contextlib.ExitStack() as tracing,
+        ):
+            for step in self.steps:
+                if self.profile_to and step - self.steps.start == _PROFILED.start:
+                    tracing.enter_context(jax.profiler.trace(self.profile_to))
+                self._launch(step)
+                advance_bar(1)
+                done = step + 1
+                if self.profile_to and done - self.steps.start == _PROFILED.stop:
+                    with self._paused():
+                        tracing.close()
+                if done % self.every.eval_every == 0 or done == last:
+                    with self._paused():
+                        self.judge(done)
+                stopping = bool(signals)
+                if done % self.every.save_every == 0 or done == last or stopping:
+                    with self._paused():
+                        self.keeper.save(self.state, done, self.meter.skipped)
+                self.keeper.check()
+                if stopping and done < last:
+                    self.keeper.wait()
+                    log.info("stopped at step %d; the same command resumes", done)
+                    return signals[0]
+            self.keeper.wait()
+        return 0
+
+    def judge(self, done: int, export: bool = True) -> None:
+        """Evaluate the present weights, and export them if they are the best."""
+        score = self.evaluate(self.state.weights) if self.evaluate else None
+        if score is not None:
+            self.metrics.write({"step": done, "eval_accept_length": score})
+        if export:
+            self.keeper.offer(self.state, done, None if score is None or math.isnan(score) else score)
+
+    def _launch(self, step: int) -> None:
+        if not self.feed.ready():
+            self._finish()  # so that the wait below is time in which the drafter is idle
+        asked = time.perf_counter()
+        delivery = self.feed.take()
+        self.meter.waited += time.perf_counter() - asked
+        self.state, metrics = self.advance(self.state, delivery.batch, np.float32(self.rate(step)))
+        self._finish()
+        self._running = step, metrics, delivery
+
+    def _finish(self) -> None:
+        """Wait for the step in flight and account for it."""
+        if self._running is None:
+            return
+        (step, metrics, delivery), self._running = self._running, None
+        self.meter.add(jax.device_get(metrics), delivery.packs)
+        if step == self.steps.start:
+            self.on_first_step()
+        done, last = step + 1, self.steps.stop
+        if done % self.every.log_every == 0 or done == last:
+            row = {"step": done, **self.meter.read(), "lr": self.rate(step)}
+            self.metrics.write(row, (last - done) * row["step_ms"] / 1e3)
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        self._finish()
+        began = time.perf_counter()
+        yield
+        self.meter.leave_out(time.perf_counter() - began)
+
+
+@contextlib.contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    """SIGTERM and Ctrl-C are noted for the loop to act on. A second Ctrl-C interrupts at once."""
+    caught: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in caught:
+            raise KeyboardInterrupt
+        caught.append(number)
+
+    with contextlib.ExitStack() as handlers:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                handlers.callback(signal.signal, number, signal.signal(number, note))
+        yield caught

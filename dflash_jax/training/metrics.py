@@ -1,0 +1,97 @@
+"""Where a run's numbers go: the log, metrics.jsonl and wandb."""
+
+import datetime
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from dflash_jax.config import WandbConfig
+from dflash_jax.console import log
+from dflash_jax.errors import first_line
+from dflash_jax.files import write_text
+
+# metric: its name and format in the log
+_SHOWN = {
+    "step": "step={}",
+    "loss": "loss={:.3f}",
+    "accept": "accept={:.2f}",
+    "tokens_per_s": "tok/s={:,.0f}",
+    "lr": "lr={:.2e}",
+    "grad_norm": "grad_norm={:.2f}",
+    "mfu": "mfu={:.1%}",
+    "target_wait": "target_wait={:.0%}",
+    "skipped_steps": "skipped_steps={}",
+    "eval_accept_length": "eval_accept_length={:.3f}",
+}
+
+
+class MetricsLog:
+    """Rows after `resumed_at` are dropped, since those steps will be taken again."""
+
+    def __init__(self, path: Path, resumed_at: int | None, wandb: "Wandb") -> None:
+        self._path, self._wandb = path, wandb
+        lines = path.read_text().splitlines() if path.exists() and resumed_at is not None else []
+        write_text(path, "".join(f"{line}\n" for line in lines if _step_of(line) <= resumed_at))  # type: ignore[operator]
+
+    def write(self, row: dict[str, Any], seconds_left: float | None = None) -> None:
+        words = [form.format(row[name]) for name, form in _SHOWN.items() if name in row]
+        if seconds_left is not None:
+            words.append(f"left={datetime.timedelta(seconds=round(seconds_left))}")
+        log.info("%s", " ".join(words))
+        row = {name: value if math.isfinite(value) else None for name, value in row.items()}
+        with self._path.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+        self._wandb.log(row)
+
+
+def _step_of(line: str) -> float:
+    try:
+        return json.loads(line)["step"]
+    except (ValueError, KeyError, TypeError):  # a kill can cut the last line short
+        return math.inf
+
+
+class Wandb:
+    """A wandb run, if one is configured. Its failures are reported and never stop training."""
+
+    def __init__(
+        self, config: WandbConfig, run_id: str, folder: Path, settings: dict[str, Any]
+    ) -> None:
+        self._run: Any = None
+        if config.mode == "disabled" or not (config.mode or config.project or config.run_name):
+            return
+        try:
+            import wandb
+
+            self._run = wandb.init(
+                project=config.project or "dflash-jax",
+                name=config.run_name,
+                mode=config.mode,
+                id=run_id,
+                resume="allow",
+                dir=folder,
+                settings=wandb.Settings(console="off", silent=True),
+            )
+            self._run.config.update(settings, allow_val_change=True)
+            log.info("wandb: %s", f"offline in {folder}/wandb" if self._run.offline else self._run.url)
+        except Exception as error:
+            self._give_up(error)
+
+    def log(self, row: dict[str, Any]) -> None:
+        try:
+            if self._run is not None:
+                self._run.log(row, step=row["step"])
+        except Exception as error:
+            self._give_up(error)
+
+    def close(self, failed: bool) -> None:
+        try:
+            if self._run is not None:
+                self._run.finish(exit_code=int(failed))
+        except Exception as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        log.warning("wandb failed, and training goes on without it: %s", first_line(error))
+        self._run = None

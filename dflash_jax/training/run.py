@@ -1,0 +1,228 @@
+"""A run, in the order in which it happens: data, programs, target, state, then the loop."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, SingleDeviceSharding
+
+from dflash_jax.console import log
+from dflash_jax.drafter.objective import Frozen
+from dflash_jax.drafter.weights import Weights, weight_shapes
+from dflash_jax.errors import UserError
+from dflash_jax.evaluation.answers import cached_answers
+from dflash_jax.evaluation.replay import Replay, jit_draft
+from dflash_jax.files import digest
+from dflash_jax.kernels.compiler import compile_for
+from dflash_jax.target.cache import FeatureCache
+from dflash_jax.target.checks import choose_extractor
+from dflash_jax.target.extractors import Extractor
+from dflash_jax.target.handoff import to_jax
+from dflash_jax.target.model import Target
+from dflash_jax.training import sharding, state
+from dflash_jax.training.devices import keep_compiled_programs
+from dflash_jax.training.feed import Feed, Source
+from dflash_jax.training.flops import peak_flops
+from dflash_jax.training.folder import RunFolder
+from dflash_jax.training.keeper import Keeper, Saved, read_newest
+from dflash_jax.training.loop import Loop
+from dflash_jax.training.meter import Meter
+from dflash_jax.training.metrics import MetricsLog, Wandb
+from dflash_jax.training.optimizer import learning_rate
+from dflash_jax.training.setup import Corpus, Setup, open_corpus
+from dflash_jax.training.step import StepPlan, abstract_inputs, compile_step, prepare_frozen
+
+
+def train(setup: Setup, folder: RunFolder, started: float) -> int:
+    """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
+    saved = read_newest(folder)
+    record = saved.record if saved else {}
+    setup, corpus = open_corpus(setup, folder, record.get("data"))
+    config, plan = setup.config, setup.plan
+    assert config.train.steps is not None and config.train.packs_per_step
+    steps = range(record.get("step", 0), config.train.steps)
+    if steps.start > steps.stop:
+        raise UserError(f"The run is at step {steps.start}, past train.steps={steps.stop}.")
+    _describe(setup)
+
+    mesh = sharding.make_mesh(setup.placement.drafter)
+    if setup.placement.on_gpu:
+        keep_compiled_programs()
+    with contextlib.ExitStack() as stack:
+        # The programs need only shapes, so they compile while the target loads.
+        background = concurrent.futures.ThreadPoolExecutor(3, "compile")
+        stack.callback(background.shutdown, cancel_futures=True)
+        target_dtype = jnp.bfloat16 if config.target.dtype == "bf16" else jnp.float32
+        step = background.submit(compile_step, plan, mesh, target_dtype)
+        draft = background.submit(_compile_draft, plan, mesh, target_dtype)
+        initial = background.submit(_initial_state, setup, mesh, saved)
+        del saved
+
+        assert config.target.dtype
+        targets = [Target.load(setup.info, d, config.target.dtype) for d in setup.placement.target]
+        loaded, target = time.monotonic(), targets[0]
+        identity = {
+            "target": target.fingerprint(),
+            "data": corpus.store.fingerprint,
+            "evaluation": digest(corpus.prompts, config.data.eval_tokens),
+            "wandb_id": record.get("wandb_id") or uuid.uuid4().hex[:12],
+        }
+        if record.get("target") not in (None, identity["target"]):
+            raise UserError(
+                f"target.model={config.target.model} has other weights than the run {folder.path} "
+                "was trained for. Name another --out, with drafter.init_from to build on it."
+            )
+        folder.write_config(config)
+
+        taps = plan.spec.target_layers
+        extractors = [choose_extractor(t, taps, plan.tokens, config.target.compile) for t in targets]
+        log.info("target: %s; features match its own", extractors[0].description)
+        sources = _sources(setup, corpus, folder, target, extractors)
+        frozen = _frozen(plan, mesh, target)
+        evaluate = _evaluator(setup, corpus, folder, target, extractors[0], frozen, draft.result)
+        compiled = step.result()
+
+        resumed_at = record.get("step")
+        scaled = np.asarray(frozen.embedding) if plan.spec.embedding_scale != 1 else None
+        keeper = Keeper(
+            folder, plan.spec, identity, config.train.keep_checkpoints, resumed_at, scaled
+        )
+        stack.callback(keeper.close)
+        wandb = Wandb(config.wandb, identity["wandb_id"], folder.path, dataclasses.asdict(config))
+        stack.push(lambda kind, *_: wandb.close(failed=kind is not None))
+        feature_type = plan.spec.feature_size, target.dtype
+        packs, seed = config.train.packs_per_step, config.train.seed
+        feed = Feed(corpus.stream, sources, mesh, feature_type, packs, seed, steps)
+        stack.callback(feed.close)
+        peak = peak_flops(mesh.devices.flat[0], plan.precision)
+        loop = Loop(
+            state=initial.result(),
+            steps=steps,
+            advance=lambda state, batch, rate: compiled(state, frozen, batch, rate),
+            rate=lambda n: learning_rate(n, steps.stop, config.optim.lr, config.optim.warmup),
+            evaluate=evaluate,
+            feed=feed,
+            meter=Meter(plan, peak and peak * mesh.size, record.get("skipped_steps", 0)),
+            metrics=MetricsLog(folder.metrics, resumed_at, wandb),
+            keeper=keeper,
+            every=config.train,
+            profile_to=folder.path / "profile" if config.train.profile else None,
+            on_first_step=lambda: log.info(
+                "first step done %.1f s after the target was loaded, %.1f s after the start",
+                *(time.monotonic() - loaded, time.monotonic() - started),
+            ),
+        )
+        if resumed_at is None:
+            # Random weights are never worth exporting, unless they are all there will be.
+            loop.judge(0, export=bool(setup.warm_start) or not steps)
+        else:
+            log.info("resuming at step %d of %d", resumed_at, steps.stop)
+            if not steps and not folder.export.exists():
+                loop.judge(resumed_at)
+        if signal := loop.run():
+            return 128 + signal
+
+    log.info("exported to %s after %.0f s", folder.export, time.monotonic() - started)
+    if keeper.best:
+        log.info("held-out acceptance length: %.3f (step %d)", *reversed(keeper.best))
+    return 0
+
+
+def _describe(setup: Setup) -> None:
+    plan, spec, devices = setup.plan, setup.plan.spec, setup.placement.drafter
+    size = sum(map(math.prod, weight_shapes(spec).values()))
+    log.info(
+        "drafter: %d layers, %.1fM weights, block %d, taps %s, mask token %d",
+        *(len(spec.windows), size / 1e6, spec.block_size, list(spec.target_layers)),
+        spec.mask_token_id,
+    )
+    log.info(
+        "devices: drafter on %d x %s in %s, attention=%s; target on %s in %s",
+        *(len(devices), devices[0].device_kind, plan.precision, plan.backend),
+        *(", ".join(setup.placement.target), setup.config.target.dtype),
+    )
+
+
+def _initial_state(setup: Setup, mesh: Mesh, saved: Saved | None) -> state.State:
+    spec, dtype = setup.plan.spec, setup.plan.dtype
+    if saved:
+        return state.state_from_host(spec, dtype, mesh, saved.arrays)
+    if setup.warm_start:
+        return state.new_state(spec, dtype, mesh, state.place_masters(setup.warm_start, mesh))
+    masters = state.random_masters(spec, setup.config.train.seed, mesh)
+    return state.new_state(spec, dtype, mesh, masters)
+
+
+def _sources(
+    setup: Setup, corpus: Corpus, folder: RunFolder, target: Target, extractors: list[Extractor]
+) -> list[Source]:
+    wanted, spec = setup.config.data.feature_cache, setup.plan.spec
+    if not wanted:
+        return [functools.partial(lambda e, p: e(p.tokens, p.positions), e) for e in extractors]
+    home = folder.path / "features" if wanted is True else Path(wanted).expanduser()
+    key = digest(target.fingerprint(), target.dtype, spec.target_layers, corpus.store.fingerprint)
+    cache = FeatureCache(home / key[:16], corpus.store, spec.feature_size, target.dtype)
+    cache.fill(extractors, setup.plan.tokens)
+    return [cache.features]
+
+
+def _frozen(plan: StepPlan, mesh: Mesh, target: Target) -> Frozen:
+    def replicated(matrix: Any) -> jax.Array:
+        parts = [to_jax(matrix, device) for device in mesh.local_devices]
+        return sharding.assemble(parts, mesh, sharding.WHOLE)
+
+    embedding = replicated(target.embedding)
+    tied = target.head.data_ptr() == target.embedding.data_ptr()
+    return prepare_frozen(plan, embedding, embedding if tied else replicated(target.head))
+
+
+def _compile_draft(plan: StepPlan, mesh: Mesh, target_dtype: Any) -> jax.stages.Compiled:
+    """The evaluation's program, on this process's first device."""
+    device = mesh.local_devices[0]
+    start, frozen, batch, _ = abstract_inputs(plan, mesh, target_dtype)
+
+    def local(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=SingleDeviceSharding(device))
+
+    whole = jax.tree.map(lambda x: local(x.shape, x.dtype), (start.weights, frozen))
+    pack = [local(x.shape[1:], x.dtype) for x in (batch.features, batch.tokens, batch.positions)]
+    lowered = jit_draft(plan.spec, plan.backend).lower(*whole, *pack, local((plan.anchors,), "i4"))
+    return compile_for(lowered, device)
+
+
+def _evaluator(
+    setup: Setup,
+    corpus: Corpus,
+    folder: RunFolder,
+    target: Target,
+    extractor: Extractor,
+    frozen: Frozen,
+    program: Callable[[], jax.stages.Compiled],
+) -> Callable[[Weights], float] | None:
+    if not corpus.prompts:
+        return None
+    data, plan = setup.config.data, setup.plan
+    assert data.max_length
+    answers = cached_answers(folder.answers, target, corpus.prompts, data.eval_tokens, data.max_length)
+    device = frozen.embedding.addressable_shards[0].device
+
+    def features(pack: Any) -> np.ndarray:
+        return np.array(to_jax(extractor(pack.tokens, pack.positions), device))
+
+    replay = Replay(corpus.prompts, answers, plan.tokens, features)
+
+    def evaluate(weights: Weights) -> float:
+        local = jax.tree.map(lambda x: x.addressable_shards[0].data, (weights, frozen))
+        return replay.measure(functools.partial(program(), *local), plan.anchors, device).length
+
+    return evaluate

@@ -1,0 +1,94 @@
+"""What a step carries over to the next, and its way to and from a checkpoint."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+
+from dflash_jax.drafter.layers import initial_weight
+from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.drafter.weights import Weights, weight_shapes
+from dflash_jax.training import sharding
+from dflash_jax.training.optimizer import AdamW
+from dflash_jax.training.sharding import SPLIT, WHOLE
+
+
+class State(NamedTuple):
+    weights: Weights  # in the compute dtype, replicated
+    masters: Weights  # float32, split by rows
+    moments: optax.ScaleByAdamState  # likewise
+
+
+STATE_SPECS: Any = State(WHOLE, SPLIT, optax.ScaleByAdamState(WHOLE, SPLIT, SPLIT))  # type: ignore[arg-type]
+
+
+def _from_masters(
+    shapes: dict[str, tuple[int, ...]], dtype: DTypeLike, masters: Weights, moments: Any
+) -> State:
+    weights = {name: w[: shapes[name][0]].astype(dtype) for name, w in masters.items()}
+    return State(weights, masters, AdamW().init(masters) if moments is None else moments)
+
+
+def _builder(spec: DrafterSpec, dtype: DTypeLike, mesh: Mesh) -> Any:
+    return jax.jit(
+        functools.partial(_from_masters, weight_shapes(spec), dtype),
+        out_shardings=jax.tree.map(lambda s: NamedSharding(mesh, s), STATE_SPECS),
+        donate_argnums=(0, 1),
+    )
+
+
+def abstract_state(spec: DrafterSpec, dtype: DTypeLike, mesh: Mesh) -> State:
+    masters = {
+        name: jax.ShapeDtypeStruct((rows + -rows % mesh.size, *rest), np.float32)
+        for name, (rows, *rest) in weight_shapes(spec).items()
+    }
+    return _builder(spec, dtype, mesh).eval_shape(masters, None)
+
+
+def random_masters(spec: DrafterSpec, seed: int, mesh: Mesh) -> Weights:
+    """Fresh weights, made on the devices and the same for any number of them."""
+
+    # One small program per shape compiles far sooner than one program for the whole model.
+    @functools.partial(jax.jit, static_argnums=0, out_shardings=NamedSharding(mesh, SPLIT))
+    def draw(shape: tuple[int, ...], seed: Any, number: Any) -> Any:
+        key = jax.random.fold_in(jax.random.key(seed), number)
+        return sharding.pad_rows(initial_weight(shape, key), mesh.size)
+
+    shapes = sorted(weight_shapes(spec).items())
+    return {name: draw(shape, np.uint32(seed), i) for i, (name, shape) in enumerate(shapes)}
+
+
+def place_masters(weights: dict[str, np.ndarray], mesh: Mesh) -> Weights:
+    return {
+        name: sharding.place(np.array(w, np.float32), mesh, SPLIT) for name, w in weights.items()
+    }
+
+
+def new_state(spec: DrafterSpec, dtype: DTypeLike, mesh: Mesh, masters: Weights) -> State:
+    return _builder(spec, dtype, mesh)(masters, None)
+
+
+def state_from_host(spec: DrafterSpec, dtype: DTypeLike, mesh: Mesh, saved: Any) -> State:
+    """The inverse of `state_to_host`, on any number of devices."""
+    optimizer = saved["optimizer"]
+    moments = optax.ScaleByAdamState(
+        sharding.place(np.asarray(optimizer["count"], np.int32), mesh, WHOLE),
+        place_masters(optimizer["mu"], mesh),
+        place_masters(optimizer["nu"], mesh),
+    )
+    return _builder(spec, dtype, mesh)(place_masters(saved["weights"], mesh), moments)
+
+
+def state_to_host(state: State) -> dict[str, Any]:
+    """Named, unpadded float32 arrays."""
+
+    def fetch(split: Any) -> dict[str, np.ndarray]:
+        return {name: sharding.to_host(x)[: len(state.weights[name])] for name, x in split.items()}
+
+    count, mu, nu = state.moments
+    optimizer = {"count": sharding.to_host(count), "mu": fetch(mu), "nu": fetch(nu)}
+    return {"weights": fetch(state.masters), "optimizer": optimizer}

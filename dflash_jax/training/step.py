@@ -1,0 +1,176 @@
+"""One optimizer step as one program: anchors, loss and gradient of each pack, reduce, update."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from dflash_jax.drafter.anchors import Labels, draw_anchors, labels_at
+from dflash_jax.drafter.objective import Frozen, block_loss, draft_states, slot_weights
+from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.drafter.weights import Weights, build_drafter, quantize_weights
+from dflash_jax.kernels import fp8
+from dflash_jax.kernels.attention import Backend
+from dflash_jax.kernels.compiler import compile_for
+from dflash_jax.training import sharding
+from dflash_jax.training.optimizer import AdamW
+from dflash_jax.training.sharding import AXIS, SPLIT, WHOLE
+from dflash_jax.training.state import STATE_SPECS, State, abstract_state
+
+
+@dataclasses.dataclass(frozen=True)
+class StepPlan:
+    """Everything that is compiled into the step."""
+
+    spec: DrafterSpec
+    packs: int  # per step, over all devices, empty ones included
+    tokens: int  # per pack
+    anchors: int  # per pack
+    gamma: float
+    precision: str = "fp32"
+    backend: Backend = "xla"
+    remat: bool = False
+    loss_scale: float = 1.0
+    optimizer: AdamW = dataclasses.field(default_factory=AdamW)
+
+    @property
+    def dtype(self) -> DTypeLike:
+        return jnp.float32 if self.precision == "fp32" else jnp.bfloat16
+
+
+class Batch(NamedTuple):
+    features: Float[Array, "packs T F"]
+    tokens: Int[Array, "packs T"]
+    supervised: Bool[Array, "packs T"]
+    positions: Int[Array, "packs T"]
+    lottery: Int[Array, "packs 2"]  # the run's seed and the pack's global index: picks the anchors
+
+
+class Metrics(NamedTuple):
+    loss: Float[Array, ""]
+    accept: Float[Array, ""]  # tokens that a round at an anchor would gain, against the data
+    grad_norm: Float[Array, ""]
+    anchors: Float[Array, ""]
+    applied: Bool[Array, ""]  # false if the step was empty or not finite, and changed nothing
+
+
+def pack_anchors(pack: Any, count: int) -> Int[Array, " A"]:
+    """The anchors of one row of a batch."""
+    # The seed's own stream initialises the weights; its last branch is kept for anchors.
+    stream = jax.random.fold_in(jax.random.key(pack.lottery[0]), 2**31 - 1)
+    key = jax.random.fold_in(stream, pack.lottery[1])
+    return draw_anchors(key, pack.supervised, pack.positions, count)
+
+
+def local_gradients(
+    plan: StepPlan, weights: Weights, frozen: Frozen, batch: Batch
+) -> tuple[Weights, Float[Array, "3"]]:
+    """This device's share of the step's gradient, and of its loss, accepted slots and anchors."""
+
+    def prepare(pack: Batch) -> tuple[Array, Labels]:
+        anchors = pack_anchors(pack, plan.anchors)
+        size = plan.spec.block_size
+        return anchors, labels_at(anchors, pack.tokens, pack.supervised, pack.positions, size)
+
+    anchors, labels = jax.vmap(prepare)(batch)
+    shares = slot_weights(labels, plan.gamma)
+    # Any anchor at all weighs at least 1, so the floor only matters to a wholly empty step.
+    shares *= plan.loss_scale / jnp.maximum(lax.psum(shares.sum(), AXIS), 1.0)
+    quantized = quantize_weights(weights) if plan.precision == "fp8" else None
+
+    def pack_loss(weights: Weights, work: Any) -> tuple[Array, Array]:
+        pack, anchors, labels, shares = work
+        drafter = build_drafter(plan.spec, weights, quantized)
+        inputs = pack.features, pack.tokens, pack.positions, anchors
+        states = draft_states(drafter, frozen.embedding, *inputs, plan.backend, plan.remat)
+        loss, accepted = block_loss(states, frozen.head, labels, shares)
+        return loss, jnp.stack([loss, accepted, jnp.sum(anchors < plan.tokens, dtype=jnp.float32)])
+
+    gradient = functools.partial(jax.grad(pack_loss, has_aux=True), weights)
+    work = batch, anchors, labels, shares
+    if len(anchors) == 1:
+        return gradient(jax.tree.map(lambda x: x[0], work))
+
+    def accumulate(total: Any, one: Any) -> Any:
+        return jax.tree.map(jnp.add, total, gradient(one)), None
+
+    zeros = {name: jnp.zeros(w.shape, jnp.float32) for name, w in weights.items()}
+    return lax.scan(accumulate, (zeros, jnp.zeros(3)), work)[0]
+
+
+def _step(
+    plan: StepPlan, state: State, frozen: Frozen, batch: Batch, rate: Float[Array, ""]
+) -> tuple[State, Metrics]:
+    gradients, sums = local_gradients(plan, state.weights, frozen, batch)
+    gradients = jax.tree.map(sharding.reduce_scatter, gradients)
+    squares = sum(jnp.square(g.astype(jnp.float32)).sum() for g in gradients.values())
+    loss, accepted, anchors, squares = lax.psum(jnp.append(sums, squares), AXIS)
+
+    norm = jnp.sqrt(squares)
+    apply = (anchors > 0) & jnp.isfinite(loss) & jnp.isfinite(norm)
+    masters, moments = plan.optimizer.update(
+        state.masters, state.moments, gradients, norm, rate, apply
+    )
+    weights = {
+        name: sharding.all_gather(masters[name].astype(w.dtype), len(w))
+        for name, w in state.weights.items()
+    }
+    metrics = Metrics(loss, 1 + accepted / jnp.maximum(anchors, 1), norm, anchors, apply)
+    return State(weights, masters, moments), metrics
+
+
+def prepare_frozen(plan: StepPlan, embedding: Array, head: Array) -> Frozen:
+    """The target's matrices as the step takes them."""
+    head = head.astype(plan.dtype)
+    return Frozen(embedding, jax.jit(fp8.quantize)(head) if plan.precision == "fp8" else head)
+
+
+def abstract_inputs(plan: StepPlan, mesh: Mesh, target_dtype: DTypeLike) -> tuple[Any, ...]:
+    """The shapes and shardings of the step's arguments."""
+    spec, rows = plan.spec, (plan.packs, plan.tokens)
+
+    def array(shape: tuple[int, ...], dtype: DTypeLike, layout: Any = SPLIT) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, layout))
+
+    matrix = array((spec.vocab_size, spec.hidden_size), target_dtype, WHOLE)
+    frozen = jax.eval_shape(functools.partial(prepare_frozen, plan), matrix, matrix)
+    batch = Batch(
+        array((*rows, spec.feature_size), target_dtype),
+        array(rows, jnp.int32),
+        array(rows, jnp.bool),
+        array(rows, jnp.int32),
+        array((plan.packs, 2), jnp.uint32),
+    )
+    return (
+        abstract_state(spec, plan.dtype, mesh),
+        jax.tree.map(lambda x: array(x.shape, x.dtype, WHOLE), frozen),
+        batch,
+        array((), jnp.float32, WHOLE),
+    )
+
+
+def jit_step(plan: StepPlan, mesh: Mesh) -> Any:
+    spread = jax.shard_map(
+        functools.partial(_step, plan),
+        mesh=mesh,
+        in_specs=(STATE_SPECS, WHOLE, SPLIT, WHOLE),
+        out_specs=(STATE_SPECS, WHOLE),
+        check_vma=False,
+    )
+
+    def train_step(*args: Any) -> tuple[State, Metrics]:
+        return spread(*args)
+
+    return jax.jit(train_step, donate_argnums=0)
+
+
+def compile_step(plan: StepPlan, mesh: Mesh, target_dtype: DTypeLike) -> jax.stages.Compiled:
+    """`step(state, frozen, batch, rate) -> state, metrics`. It refuses any other shapes."""
+    lowered = jit_step(plan, mesh).lower(*abstract_inputs(plan, mesh, target_dtype))
+    return compile_for(lowered, mesh.devices.flat[0])
