@@ -7,7 +7,7 @@ target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   path: quickstart.jsonl
-  pack_tokens: 384
+  pack_tokens: 512
   eval_prompts: 40
   eval_tokens: 112
   feature_cache: true # on a CPU the target costs more than the drafter
@@ -19,9 +19,8 @@ optim:
   lr: 1e-3
 train:
   steps: 1000
-  anchors: 32
+  anchors: 24
   packs_per_step: 1
   log_every: 50
-  eval_every: 500
   save_every: 250
 out: runs/quickstart

@@ -1,15 +1,14 @@
 """The pieces of a Qwen3 layer. Weights have torch's names and its [out, in] layout."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from dflash_jax.kernels import fp8
+from dflash_jax.kernels.attention import Backend
 from dflash_jax.kernels.products import einsum
+from dflash_jax.kernels.rowwise import Rotation, add_norm, norm_rotate
 
 
 def initial_weight(shape: tuple[int, ...], key: PRNGKeyArray) -> Float[Array, "..."]:
@@ -36,10 +35,16 @@ class RMSNorm(nnx.Module):
         self.weight = nnx.Param(jnp.ones(size))
         self.eps = eps
 
-    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return (wide * self.weight[...]).astype(x.dtype)
+    def __call__(
+        self, x: Float[Array, "... H"], update: Float[Array, "... H"] | None, backend: Backend
+    ) -> tuple[Float[Array, "... H"], Float[Array, "... H"]]:
+        """x + update, and its norm. One kernel does both, so a sublayer's output waits for it."""
+        return add_norm(x, update, self.weight[...], self.eps, backend)
+
+    def rotated(
+        self, x: Float[Array, "... heads D"], rotation: Rotation, backend: Backend
+    ) -> Float[Array, "... heads D"]:
+        return norm_rotate(x, self.weight[...], rotation, self.eps, backend)
 
 
 class MLP(nnx.Module):
@@ -49,22 +54,8 @@ class MLP(nnx.Module):
         self.down_proj = Linear(width, size, rngs)
 
     def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
+        parts = self.gate_proj, self.up_proj, self.down_proj
+        if quantized := [part.quantized for part in parts if part.quantized is not None]:
+            weights = [part.weight[...] for part in parts]
+            return fp8.swiglu(x.reshape(-1, x.shape[-1]), weights, quantized).reshape(x.shape)
         return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
-
-
-class Rotation(NamedTuple):
-    """Half-split RoPE at some positions. Angles are float32 whatever the model's precision."""
-
-    cos: Float[Array, "... 1 half"]
-    sin: Float[Array, "... 1 half"]
-
-    @classmethod
-    def at(cls, positions: Int[Array, "..."], head_dim: int, theta: float) -> "Rotation":
-        frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
-        angles = positions[..., None, None].astype(jnp.float32) * frequencies.astype(np.float32)
-        return cls(jnp.cos(angles), jnp.sin(angles))
-
-    def apply(self, x: Float[Array, "... heads D"]) -> Float[Array, "... heads D"]:
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        turned = [a * self.cos - b * self.sin, b * self.cos + a * self.sin]
-        return jnp.concatenate(turned, axis=-1).astype(x.dtype)

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from dflash_jax.drafter.layers import MLP, Linear, RMSNorm, Rotation
+from dflash_jax.drafter.layers import MLP, Linear, RMSNorm
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.errors import UserError
 from dflash_jax.kernels.attention import Backend, attention
 from dflash_jax.kernels.layout import BlockLayout
+from dflash_jax.kernels.rowwise import Rotation
 
 
 class MaskedBlocks(NamedTuple):
@@ -65,20 +66,20 @@ class Attention(nnx.Module):
         def rows(y: Array) -> Array:
             return y.reshape(-1, *y.shape[-2:])
 
-        size = layout.block_size
+        def every_slot(projection: Linear) -> Array:
+            return heads(_each_slot(projection, x, layout.block_size))
+
         if isinstance(x, MaskedBlocks):
-            q = _each_slot(self.q_proj, x, size)[:, first_slot:]
+            q = every_slot(self.q_proj)[:, first_slot:]
         else:
-            q = self.q_proj(x[:, first_slot:])
+            q = heads(self.q_proj(x[:, first_slot:]))
         query_rotation = Rotation(*(part[:, first_slot:] for part in context.block_rotation))
-        q = query_rotation.apply(self.q_norm(heads(q)))
-
-        context_k = context.rotation.apply(self.k_norm(heads(self.k_proj(context.states))))
-        block_k = context.block_rotation.apply(self.k_norm(heads(_each_slot(self.k_proj, x, size))))
-        context_v = heads(self.v_proj(context.states))
-        block_v = heads(_each_slot(self.v_proj, x, size))
-        k, v = (context_k, rows(block_k)), (context_v, rows(block_v))
-
+        q = self.q_norm.rotated(q, query_rotation, backend)
+        k = (
+            self.k_norm.rotated(heads(self.k_proj(context.states)), context.rotation, backend),
+            rows(self.k_norm.rotated(every_slot(self.k_proj), context.block_rotation, backend)),
+        )
+        v = heads(self.v_proj(context.states)), rows(every_slot(self.v_proj))
         out = attention(rows(q), k, v, layout._ranges(first_slot), backend)
         return self.o_proj(out.reshape(*q.shape[:2], -1))
 
@@ -91,13 +92,27 @@ class Layer(nnx.Module):
         self.mlp = MLP(spec.hidden_size, spec.intermediate_size, rngs)
 
     def __call__(
-        self, x: Blocks, context: Context, layout: BlockLayout, first_slot: int, backend: Backend
-    ) -> Float[Array, "A slots H"]:
-        """Slots before `first_slot` serve as keys and values, and get no output."""
-        normed = jax.tree.map(self.input_layernorm, x)
-        out = _each_slot(lambda rows: rows, x, layout.block_size)[:, first_slot:]
-        out += self.self_attn(normed, context, layout, first_slot, backend)
-        return out + self.mlp(self.post_attention_layernorm(out))
+        self,
+        x: Blocks,
+        update: Float[Array, "A B H"] | None,
+        context: Context,
+        layout: BlockLayout,
+        first_slot: int,
+        backend: Backend,
+    ) -> tuple[Float[Array, "A slots H"], Float[Array, "A slots H"]]:
+        """The residual stream comes and goes as two terms, x + update.
+
+        Slots before `first_slot` serve as keys and values, and get no output.
+        """
+        normed: Blocks
+        if isinstance(x, MaskedBlocks):
+            normed = MaskedBlocks(self.input_layernorm(x.rows, None, backend)[1])
+            x = _each_slot(lambda rows: rows, x, layout.block_size)
+        else:
+            x, normed = self.input_layernorm(x, update, backend)
+        attended = self.self_attn(normed, context, layout, first_slot, backend)
+        x, normed = self.post_attention_layernorm(x[:, first_slot:], attended, backend)
+        return x, self.mlp(normed)
 
 
 class Drafter(nnx.Module):
@@ -125,20 +140,20 @@ class Drafter(nnx.Module):
         spec = self.spec
         block_positions = positions.at[anchors].get(mode="clip")[:, None]
         context = Context(
-            self.hidden_norm(self.fc(features)),
+            self.hidden_norm(self.fc(features), None, backend)[1],
             Rotation.at(positions, spec.head_dim, spec.rope_theta),
             Rotation.at(
                 block_positions + jnp.arange(spec.block_size), spec.head_dim, spec.rope_theta
             ),
         )
-        x = blocks
+        x, update = blocks, None
         for layer, window in zip(self.layers, spec.windows, strict=True):
             layout = BlockLayout._of_pack(anchors, positions, spec.block_size, window, spec.causal)
             skip = first_slot if layer is self.layers[-1] else 0
             run = functools.partial(Layer.__call__, first_slot=skip, backend=backend)
-            x = (jax.checkpoint(run) if remat else run)(layer, x, context, layout)
+            x, update = (jax.checkpoint(run) if remat else run)(layer, x, update, context, layout)
         assert not isinstance(x, MaskedBlocks)
-        return self.norm(x)
+        return self.norm(x, update, backend)[1]
 
     def draft_block(
         self, features: Float[ArrayLike, "T F"], block: Float[ArrayLike, "B H"]

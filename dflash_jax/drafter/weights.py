@@ -11,6 +11,7 @@ from dflash_jax.drafter.layers import Linear
 from dflash_jax.drafter.model import Drafter
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.kernels import fp8
+from dflash_jax.kernels.attention import Backend
 
 Weights = dict[str, Array]
 
@@ -34,8 +35,8 @@ def weight_shapes(spec: DrafterSpec) -> dict[str, tuple[int, ...]]:
     return {_name(path): shape for path, shape in _skeleton(spec)[1].items()}
 
 
-def quantize_weights(weights: Weights) -> dict[str, fp8.Quantized]:
-    return {name: fp8.quantize(weight) for name, weight in weights.items() if weight.ndim == 2}
+def quantize_weights(weights: Weights, backend: Backend) -> dict[str, fp8.Quantized]:
+    return {name: fp8.quantize(w, fp8.E4M3, backend) for name, w in weights.items() if w.ndim == 2}
 
 
 def build_drafter(

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from dflash_jax.data.packs import Pack, fill_packs, make_pack
-from dflash_jax.drafter.objective import Frozen, draft_states
+from dflash_jax.drafter.objective import draft_states
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.weights import Weights, build_drafter
 from dflash_jax.kernels.attention import Backend
@@ -50,17 +50,17 @@ def walk(answer: Sequence[int], drafts: Int[np.ndarray, "length-1 B-1"]) -> list
 
 
 def jit_draft(spec: DrafterSpec, backend: Backend) -> Any:
-    """`draft(weights, frozen, features, tokens, positions, anchors)`."""
+    """`draft(weights, embedding, head, features, tokens, positions, anchors)`."""
     return jax.jit(functools.partial(_draft, spec, backend))
 
 
 def _draft(
-    spec: DrafterSpec, backend: Backend, weights: Weights, frozen: Frozen, *pack: Array
+    spec: DrafterSpec, backend: Backend, weights: Weights, embedding: Array, head: Array, *pack: Array
 ) -> Int[Array, "A B-1"]:
     features, tokens, positions, anchors = pack
     drafter = build_drafter(spec, weights)
-    states = draft_states(drafter, frozen.embedding, features, tokens, positions, anchors, backend)
-    drafted = greedy_tokens(states.reshape(-1, spec.hidden_size), frozen.head)
+    states = draft_states(drafter, embedding, features, tokens, positions, anchors, backend)
+    drafted = greedy_tokens(states.reshape(-1, spec.hidden_size), head.astype(states.dtype))
     return drafted.reshape(states.shape[:2]).astype(jnp.int32)
 
 

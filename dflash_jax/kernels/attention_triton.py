@@ -12,14 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pl_triton
 from jaxtyping import Array
 
 from dflash_jax.kernels import softmax
 from dflash_jax.kernels.products import precision_of
 from dflash_jax.kernels.ranges import KeyRanges, Visits, key_visits, query_visits
+from dflash_jax.kernels.triton_call import Ref, triton_call
 
-Ref = Any
 _F32 = jnp.float32
 
 
@@ -147,13 +146,8 @@ def _launch(kernel: Callable[..., None], scale: float, outputs: list[Any], *args
     tiles = tiles_for(outputs[0])
     rows, heads, dim = outputs[0].shape
     stages = 1 if dim * outputs[0].dtype.itemsize > 512 else 2
-    return pl.pallas_call(
-        functools.partial(kernel, tiles, scale),
-        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
-        grid=(rows // tiles.held * heads,),
-        compiler_params=pl_triton.CompilerParams(num_warps=4, num_stages=stages),
-        name=f"attention{kernel.__name__}",
-    )(*args)
+    body, grid = functools.partial(kernel, tiles, scale), (rows // tiles.held * heads,)
+    return triton_call(body, f"attention{kernel.__name__}", outputs, grid, stages=stages)(*args)
 
 
 @functools.partial(jax.jit, static_argnums=4)

@@ -8,6 +8,8 @@ GPU_OPTIONS: dict[str, Any] = {
     # cuBLASLt is faster than XLA's own Triton products at these sizes, needs no search at compile
     # time, and is the only route to fp8.
     "xla_gpu_enable_triton_gemm": False,
+    # Merging products that share an operand costs more in concatenation than it saves.
+    "xla_gpu_dot_merger_threshold_mb": 0,
 }
 
 

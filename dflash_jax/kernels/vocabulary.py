@@ -1,5 +1,6 @@
 """Products with the frozen head, a chunk of rows at a time, so that all logits never exist."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from dflash_jax.kernels import fp8
+from dflash_jax.kernels.attention import Backend
 from dflash_jax.kernels.products import einsum
+from dflash_jax.kernels.rivals import rivals
 
 Head = Float[Array, "V H"] | fp8.Quantized
 
-CHUNK_LOGITS = 300_000_000  # 600 MB in bf16, and enough rows to keep a GPU's product efficient
+UNROLL = 1
+CHUNK_LOGITS = 240_000_000  # 480 MB in bf16, and enough rows to keep a GPU's product efficient
 
 
 def _by_chunks(function: Callable[..., Any], head: Head, *arrays: Array) -> Any:
@@ -29,66 +33,58 @@ def _by_chunks(function: Callable[..., Any], head: Head, *arrays: Array) -> Any:
         x = jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(-1, size, *x.shape[1:])
 
-    results = lax.map(lambda chunk: function(*chunk), [split(x) for x in arrays])
+    _, results = lax.scan(lambda _, chunk: (None, function(*chunk)), None, [split(x) for x in arrays], unroll=UNROLL)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], results)
 
 
 def _logits(hidden: Float[Array, "rows H"], head: Head) -> Float[Array, "rows V"]:
     if isinstance(head, fp8.Quantized):
-        rows = fp8.quantize(hidden)
+        rows = fp8.quantize(hidden, fp8.E4M3, head.backend)
         return fp8.product(rows.values, head.values, rows.scale * head.scale, hidden.dtype)
     return einsum("rh,vh->rv", hidden, head)
 
 
-def greedy_tokens(hidden: Float[Array, "rows H"], head: Head) -> Int[Array, " rows"]:
+def greedy_tokens(hidden: Float[Array, "rows H"], head: Float[Array, "V H"]) -> Int[Array, " rows"]:
     return _by_chunks(lambda rows: _logits(rows, head).argmax(-1), head, hidden)
 
 
-@jax.custom_vjp
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def cross_entropy(
-    hidden: Float[Array, "rows H"], head: Head, labels: Int[Array, " rows"]
+    hidden: Float[Array, "rows H"], head: Head, labels: Int[Array, " rows"], backend: Backend
 ) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
     """Each row's loss, and whether its label has the top logit. The head gets no gradient."""
-    return _forward(hidden, head, labels)[0]
+    return _forward(hidden, head, labels, backend)[0]
 
 
-def _forward(hidden: Array, head: Head, labels: Array) -> tuple[tuple[Array, Array], Array]:
-    """The head is frozen, so ∂loss/∂hidden is formed here: two products and no recomputation."""
+def _forward(hidden: Array, head: Head, labels: Array, backend: Backend) -> Any:
+    """The head is frozen, so ∂loss/∂hidden is formed here: two products and no recomputation.
+
+    The label is kept out of the second product. Where it takes nearly all the mass, the gradient is
+    a small difference that rounding would swamp.
+    """
+    dtype = fp8.E5M2 if isinstance(head, fp8.Quantized) else hidden.dtype
 
     def chunk(hidden: Array, labels: Array) -> tuple[Array, Array, Array]:
-        logits = _logits(hidden, head)
-        peak = logits.max(-1).astype(jnp.float32)
-        label_logit = jnp.take_along_axis(logits, labels[:, None], 1)[:, 0].astype(jnp.float32)
-        # The label is kept out of the low-precision product: where it takes nearly all the mass,
-        # the gradient is a small difference that rounding would swamp.
-        is_label = jnp.arange(logits.shape[1]) == labels[:, None]
-        others = jnp.where(is_label, 0.0, jnp.exp(logits.astype(jnp.float32) - peak[:, None]))
-        rest = others.sum(-1)
-        total = rest + jnp.exp(label_logit - peak)
-        mixed, label_rows = _mix(others, head, labels)
-        slope = (mixed - rest[:, None] * label_rows) / total[:, None]
-        return jnp.log(total) + peak - label_logit, label_logit == peak, slope.astype(hidden.dtype)
+        others = rivals(_logits(hidden, head), labels, dtype, backend)
+        total = others.total + jnp.exp(others.label)
+        mixed, label_rows = (x.astype(jnp.float32) for x in _mix(others.weights, head, labels))
+        slope = (mixed - others.total[:, None] * label_rows) / total[:, None]
+        return jnp.log(total) - others.label, others.label == others.peak, slope.astype(hidden.dtype)
 
     loss, hit, slope = _by_chunks(chunk, head, hidden, labels)
     return (loss, hit), slope
 
 
 def _mix(weights: Float[Array, "rows V"], head: Head, labels: Array) -> tuple[Array, Array]:
-    """weights·head for weights in [0, 1], and the head's row of each label, both in float32."""
+    """weights·head, and the head's row of each label."""
     if not isinstance(head, fp8.Quantized):
-        mixed = einsum("rv,vh->rh", weights.astype(head.dtype), head, jnp.float32)
-        return mixed, head[labels].astype(jnp.float32)
-    # e5m2 reaches down to 2⁻³¹ of the peak, and the sum over a whole vocabulary needs the full
-    # accumulator that HIGHEST selects.
-    top = 2.0**15
-    values = (weights * top).astype(fp8.E5M2)
-    mixed = fp8.product(
-        values, head.transposed, head.scale / top, jnp.float32, lax.Precision.HIGHEST
-    )
+        return einsum("rv,vh->rh", weights, head, jnp.float32), head[labels]
+    # A sum over the whole vocabulary needs the full accumulator.
+    mixed = fp8.product(weights, head.transposed, head.scale, jnp.float32, exact_sum=True)
     return mixed, head.values[labels].astype(jnp.float32) * head.scale
 
 
-def _backward(slope: Array, cotangents: Any) -> tuple[Array, None, None]:
+def _backward(backend: Backend, slope: Array, cotangents: Any) -> tuple[Array, None, None]:
     return (cotangents[0][:, None] * slope).astype(slope.dtype), None, None
 
 

@@ -17,7 +17,6 @@ import numpy as np
 from jax.sharding import Mesh, SingleDeviceSharding
 
 from dflash_jax.console import log
-from dflash_jax.drafter.objective import Frozen
 from dflash_jax.drafter.weights import Weights, weight_shapes
 from dflash_jax.errors import UserError
 from dflash_jax.evaluation.answers import cached_answers
@@ -88,8 +87,9 @@ def train(setup: Setup, folder: RunFolder, started: float) -> int:
         extractors = [choose_extractor(t, taps, plan.tokens, config.target.compile) for t in targets]
         log.info("target: %s; features match its own", extractors[0].description)
         sources = _sources(setup, corpus, folder, target, extractors)
-        frozen = _frozen(plan, mesh, target)
-        evaluate = _evaluator(setup, corpus, folder, target, extractors[0], frozen, draft.result)
+        matrices = _matrices(mesh, target)
+        frozen = prepare_frozen(plan, mesh, *matrices)
+        evaluate = _evaluator(setup, corpus, folder, target, extractors[0], matrices, draft.result)
         compiled = step.result()
 
         resumed_at = record.get("step")
@@ -176,14 +176,16 @@ def _sources(
     return [cache.features]
 
 
-def _frozen(plan: StepPlan, mesh: Mesh, target: Target) -> Frozen:
+def _matrices(mesh: Mesh, target: Target) -> tuple[jax.Array, jax.Array]:
+    """The embedding and the head, on every drafter device."""
+
     def replicated(matrix: Any) -> jax.Array:
         parts = [to_jax(matrix, device) for device in mesh.local_devices]
         return sharding.assemble(parts, mesh, sharding.WHOLE)
 
     embedding = replicated(target.embedding)
     tied = target.head.data_ptr() == target.embedding.data_ptr()
-    return prepare_frozen(plan, embedding, embedding if tied else replicated(target.head))
+    return embedding, embedding if tied else replicated(target.head)
 
 
 def _compile_draft(plan: StepPlan, mesh: Mesh, target_dtype: Any) -> jax.stages.Compiled:
@@ -194,7 +196,7 @@ def _compile_draft(plan: StepPlan, mesh: Mesh, target_dtype: Any) -> jax.stages.
     def local(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=SingleDeviceSharding(device))
 
-    whole = jax.tree.map(lambda x: local(x.shape, x.dtype), (start.weights, frozen))
+    whole = jax.tree.map(lambda x: local(x.shape, x.dtype), (start.weights, *[frozen.embedding] * 2))
     pack = [local(x.shape[1:], x.dtype) for x in (batch.features, batch.tokens, batch.positions)]
     lowered = jit_draft(plan.spec, plan.backend).lower(*whole, *pack, local((plan.anchors,), "i4"))
     return compile_for(lowered, device)
@@ -206,7 +208,7 @@ def _evaluator(
     folder: RunFolder,
     target: Target,
     extractor: Extractor,
-    frozen: Frozen,
+    matrices: tuple[jax.Array, jax.Array],
     program: Callable[[], jax.stages.Compiled],
 ) -> Callable[[Weights], float] | None:
     if not corpus.prompts:
@@ -214,7 +216,7 @@ def _evaluator(
     data, plan = setup.config.data, setup.plan
     assert data.max_length
     answers = cached_answers(folder.answers, target, corpus.prompts, data.eval_tokens, data.max_length)
-    device = frozen.embedding.addressable_shards[0].device
+    device = matrices[0].addressable_shards[0].device
 
     def features(pack: Any) -> np.ndarray:
         return np.array(to_jax(extractor(pack.tokens, pack.positions), device))
@@ -222,7 +224,7 @@ def _evaluator(
     replay = Replay(corpus.prompts, answers, plan.tokens, features)
 
     def evaluate(weights: Weights) -> float:
-        local = jax.tree.map(lambda x: x.addressable_shards[0].data, (weights, frozen))
+        local = jax.tree.map(lambda x: x.addressable_shards[0].data, (weights, *matrices))
         return replay.measure(functools.partial(program(), *local), plan.anchors, device).length
 
     return evaluate

@@ -82,14 +82,14 @@ def local_gradients(
     shares = slot_weights(labels, plan.gamma)
     # Any anchor at all weighs at least 1, so the floor only matters to a wholly empty step.
     shares *= plan.loss_scale / jnp.maximum(lax.psum(shares.sum(), AXIS), 1.0)
-    quantized = quantize_weights(weights) if plan.precision == "fp8" else None
+    quantized = quantize_weights(weights, plan.backend) if plan.precision == "fp8" else None
 
     def pack_loss(weights: Weights, work: Any) -> tuple[Array, Array]:
         pack, anchors, labels, shares = work
         drafter = build_drafter(plan.spec, weights, quantized)
         inputs = pack.features, pack.tokens, pack.positions, anchors
         states = draft_states(drafter, frozen.embedding, *inputs, plan.backend, plan.remat)
-        loss, accepted = block_loss(states, frozen.head, labels, shares)
+        loss, accepted = block_loss(states, frozen.head, labels, shares, plan.backend)
         return loss, jnp.stack([loss, accepted, jnp.sum(anchors < plan.tokens, dtype=jnp.float32)])
 
     gradient = functools.partial(jax.grad(pack_loss, has_aux=True), weights)
@@ -125,10 +125,13 @@ def _step(
     return State(weights, masters, moments), metrics
 
 
-def prepare_frozen(plan: StepPlan, embedding: Array, head: Array) -> Frozen:
+def prepare_frozen(plan: StepPlan, mesh: Mesh, embedding: Array, head: Array) -> Frozen:
     """The target's matrices as the step takes them."""
-    head = head.astype(plan.dtype)
-    return Frozen(embedding, jax.jit(fp8.quantize)(head) if plan.precision == "fp8" else head)
+    if plan.precision != "fp8":
+        return Frozen(embedding, head.astype(plan.dtype))
+    quantize = functools.partial(fp8.quantize, dtype=fp8.E4M3, backend=plan.backend)
+    on_each = jax.shard_map(quantize, mesh=mesh, in_specs=WHOLE, out_specs=WHOLE, check_vma=False)
+    return Frozen(embedding, jax.jit(on_each)(head))
 
 
 def abstract_inputs(plan: StepPlan, mesh: Mesh, target_dtype: DTypeLike) -> tuple[Any, ...]:
@@ -139,7 +142,7 @@ def abstract_inputs(plan: StepPlan, mesh: Mesh, target_dtype: DTypeLike) -> tupl
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, layout))
 
     matrix = array((spec.vocab_size, spec.hidden_size), target_dtype, WHOLE)
-    frozen = jax.eval_shape(functools.partial(prepare_frozen, plan), matrix, matrix)
+    frozen = jax.eval_shape(functools.partial(prepare_frozen, plan, mesh), matrix, matrix)
     batch = Batch(
         array((*rows, spec.feature_size), target_dtype),
         array(rows, jnp.int32),

@@ -1,0 +1,61 @@
+"""Tests run on eight virtual CPU devices. With --gpu, the tests marked `gpu` run on a real one."""
+
+import functools
+import os
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests that need a GPU, only")
+
+
+def pytest_configure(config):
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["WANDB_ERROR_REPORTING"] = "false"
+    if config.getoption("--gpu"):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    else:
+        os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8", "OMP_NUM_THREADS": "1"}
+        # Tiny programs spend their time in the compiler.
+        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = [bool(item.get_closest_marker("gpu")) == config.getoption("--gpu") for item in items]
+    config.hook.pytest_deselected(items=[i for i, w in zip(items, wanted, strict=True) if not w])
+    items[:] = [item for item, keep in zip(items, wanted, strict=True) if keep]
+
+
+@pytest.fixture(
+    params=[
+        "xla",
+        "triton-interpreted",
+        pytest.param("triton", marks=pytest.mark.gpu),
+        pytest.param("hopper", marks=pytest.mark.gpu),
+    ]
+)
+def backend(request, monkeypatch):
+    import jax
+    from jax.experimental import pallas
+
+    from dflash_jax.kernels.attention import choose_backend
+
+    if request.param == "triton-interpreted":
+        interpreted = functools.partial(pallas.pallas_call, interpret=True)
+        monkeypatch.setattr(pallas, "pallas_call", interpreted)
+        return "triton"
+    if request.param == "hopper" and choose_backend("auto", jax.devices()[0], 128, "bfloat16") != "hopper":
+        pytest.skip("needs a Hopper GPU")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder with a tiny random Qwen3 in `model` and chats in `chats.jsonl`."""
+    from tests import tiny_models
+
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_models.save_target(folder / "model")
+    tiny_models.write_chats(folder / "chats.jsonl", 60)
+    return folder
