@@ -1,8 +1,8 @@
 # A small drafter for a small model, sized for a CPU.
 #   python -m dflash_jax.train quickstart
 #
-# quickstart.jsonl holds 441 model-written prompts (Python tasks, explanations, advice and word
-# problems), each with the target's own greedy answer of at most 128 tokens.
+# quickstart.jsonl holds 610 model-written prompts (510 Python tasks, 50 word problems, 50 requests
+# for explanations or advice), each with the target's own greedy answer of at most 128 tokens.
 target:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

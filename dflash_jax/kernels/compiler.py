@@ -10,6 +10,9 @@ GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_triton_gemm": False,
     # Merging products that share an operand costs more in concatenation than it saves.
     "xla_gpu_dot_merger_threshold_mb": 0,
+    # cuBLASLt's own choice of kernel was as fast as a search, which costs seconds at start-up and
+    # would be misled by the target's work on the same GPU.
+    "xla_gpu_autotune_level": 0,
 }
 
 

@@ -13,8 +13,6 @@ from jaxtyping import Array, Float
 from dflash_jax.kernels.triton_call import Ref, triton_call
 
 TILE = 128
-TALL = 64
-WARPS = 8
 
 Elementwise = Callable[..., tuple[Array, ...]]
 
@@ -33,7 +31,7 @@ def cast(
     cost of an empty launch; an XLA conditional would make the host wait for the flag.
     """
     rows, columns = inputs[0].shape
-    tall = TILE if len(inputs) == 1 else TALL
+    tall = TILE if len(inputs) == 1 else TILE // 2
     grid = columns // TILE, rows // tall
 
     def write(input_refs: list[Ref], scales_ref: Ref, outputs: tuple[Ref, ...], tile: Any) -> None:
@@ -60,5 +58,5 @@ def cast(
         earlier = earlier[0].astype(jnp.int32), earlier[1]
         aliases = {len(inputs) + 2 + n: n for n in range(len(outputs))}
     name = f"cast{function.__name__}"
-    flat = triton_call(kernel, name, outputs, grid, WARPS, aliases=aliases)(inputs, scales, earlier)
+    flat = triton_call(kernel, name, outputs, grid, warps=8, aliases=aliases)(inputs, scales, earlier)
     return list(zip(flat[::3], flat[1::3], flat[2::3], strict=True))

@@ -25,7 +25,6 @@ from dflash_jax.kernels.ranges import KeyRanges, Visits, query_visits
 # gradients of step i - 3.
 _SLOPE_STAGES = 3
 _MULTIPROCESSORS = 132
-FLIP = True
 
 
 class _Queries(NamedTuple):
@@ -192,7 +191,7 @@ def _schedule(ranges: KeyRanges, keys: int, kv_heads: int) -> tuple[Visits, Arra
     by_load = jnp.argsort(-visits.total).astype(jnp.int32)
     wanted = max(1, 2 * _MULTIPROCESSORS * KEYS // max(ranges.context, KEYS))
     together = max(n for n in range(1, min(wanted, kv_heads) + 1) if kv_heads % n == 0)
-    late = (jnp.argsort(by_load) * together >= _MULTIPROCESSORS)[:, None] & FLIP
+    late = (jnp.argsort(by_load) * together >= _MULTIPROCESSORS)[:, None]
     steps, unmasked = jnp.arange(visits.order.shape[1]), visits.unmasked[:, None]
     steps = jnp.where(late & (steps < unmasked), unmasked - 1 - steps, steps)
     return visits._replace(order=jnp.take_along_axis(visits.order, steps, 1)), by_load, together

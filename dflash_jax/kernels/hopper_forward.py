@@ -21,7 +21,6 @@ from dflash_jax.kernels.hopper_parts import KEYS, MATRIX, ROWS, STAGES, Ref, div
 from dflash_jax.kernels.ranges import KeyRanges, key_visits
 
 _CACHED_KEYS = 16384  # up to here the keys and values of all heads stay in the L2 cache
-SPLIT = False
 
 
 class _Ring(NamedTuple):
@@ -114,18 +113,13 @@ def _attend(
 
         def overlapped(scores_acc: Ref, out_acc: Ref) -> Any:
             out_acc[...] = out
-            if not SPLIT:
-                plgpu.barrier_wait(v.full.at[previous])
+            plgpu.barrier_wait(v.full.at[previous])
             start_scores(scores_acc, stage)
             plgpu.wgmma(out_acc, weights, v.tiles.at[previous])
             pass_turn()
             scores = plgpu.wgmma_accumulator_load(scores_acc, wait_n=1)
             plgpu.barrier_arrive(k.free.at[stage])
-            r = absorb(mask(scores, i) if masked else scores, peak, mass)
-            if SPLIT:
-                r = lax.optimization_barrier(r)
-                plgpu.barrier_wait(v.full.at[stage])
-            return r, out_acc[...]
+            return absorb(mask(scores, i) if masked else scores, peak, mass), out_acc[...]
 
         accumulators = parts.accumulator(KEYS), parts.accumulator(shape[1])
         (new_weights, decay, *running), summed = pl.run_scoped(overlapped, *accumulators)
@@ -140,8 +134,6 @@ def _attend(
     plgpu.barrier_arrive(k.free.at[0])
     nothing = (filled((ROWS,), value, MATRIX.reduce(1)) for value in (softmax.LOWEST, 0))
     weights, _, peak, mass = absorb(mask(scores, 0), *nothing)
-    if SPLIT:
-        plgpu.barrier_wait(v.full.at[0])
 
     carry = filled(shape, 0, MATRIX), weights.astype(q.dtype), peak, mass
     carry = lax.fori_loop(1, unmasked, functools.partial(step, False), carry)
@@ -149,8 +141,7 @@ def _attend(
     out, weights, peak, mass = carry
 
     last = rem(total - 1, STAGES)
-    if not SPLIT:
-        plgpu.barrier_wait(v.full.at[last])
+    plgpu.barrier_wait(v.full.at[last])
     out = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, v.tiles.at[last]))(plgpu.ACC.init(out))
     mass = jnp.maximum(mass, softmax.TINY)
     return (out * spread(1 / mass, shape, 0)).astype(q.dtype), peak + jnp.log(mass) * softmax.LOG2_E

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -15,6 +14,7 @@ from dflash_jax.kernels.softmax import LOG2_E
 from dflash_jax.kernels.triton_call import Ref, pieces_of, triton_call
 
 _F32 = jnp.float32
+_STRETCH = 8192
 _REACH = 50.0  # exp of this, times a vocabulary and a weight, is still far below float32's limit
 _FP8_SHIFT = -15 / LOG2_E  # a row's largest becomes exactly 2¹⁵; e5m2 holds down to 2⁻³¹ of that
 
@@ -30,71 +30,64 @@ def rivals(
     logits: Float[Array, "rows V"], labels: Int[Array, " rows"], dtype: DTypeLike, backend: Backend
 ) -> Rivals:
     """The shift is any that keeps a row's weights within `dtype`. Not differentiable."""
-    offset = _FP8_SHIFT if jnp.dtype(dtype).itemsize == 1 else 0.0
-    if backend != "xla":
-        return _fused(logits, labels, dtype, offset)
-    logits = logits.astype(_F32)
-    peak = logits.max(-1)
-    shift = peak + offset
-    is_label = jnp.arange(logits.shape[1]) == labels[:, None]
-    weights = jnp.where(is_label, 0.0, jnp.exp(logits - shift[:, None]))
     label = jnp.take_along_axis(logits, labels[:, None], 1)[:, 0].astype(_F32)
-    return Rivals(weights.astype(dtype), weights.sum(-1), label - shift, peak - shift)
+    in_fp8 = jnp.dtype(dtype).itemsize == 1
+    if backend != "xla" and not in_fp8:
+        # With float32's range the label's logit serves as the shift, which saves the pass that
+        # finds the peak. Only a row whose label is hopeless is done again.
+        first = _sweep(logits, labels, label, dtype)
+        peak = first[2].max(1)
+        hopeless = peak - label > _REACH
+        shift = jnp.where(hopeless, peak, label)
+        weights, sums, _ = _sweep(logits, labels, shift, dtype, (hopeless.astype(jnp.int32), first))
+        return Rivals(weights, sums.sum(1), label - shift, peak - shift)
+
+    peak = logits.max(1).astype(_F32)
+    shift = peak + (_FP8_SHIFT if in_fp8 else 0.0)
+    if backend == "xla":
+        is_label = jnp.arange(logits.shape[1]) == labels[:, None]
+        sums = jnp.where(is_label, 0.0, jnp.exp(logits.astype(_F32) - shift[:, None]))
+        weights = sums.astype(dtype)
+    else:
+        weights, sums, _ = _sweep(logits, labels, shift, dtype)
+    return Rivals(weights, sums.sum(1), label - shift, peak - shift)
 
 
-def _fused(logits: Array, labels: Array, dtype: DTypeLike, offset: float) -> Rivals:
-    """One program a row.
+@functools.partial(jax.jit, static_argnums=3)
+def _sweep(logits: Array, labels: Array, shift: Array, dtype: DTypeLike, redo: Any = None) -> Any:
+    """The weights, and for each stretch of a row their sum and the top logit.
 
-    With float32's range the label's logit serves as the shift, so one pass is enough; only a row
-    whose label is hopeless is done again. fp8 has to find the peak first.
+    `redo` is a flag for each row, and an earlier result that stands wherever the flag is 0.
     """
     rows, vocabulary = logits.shape
-    width = min(8192, 1 << (vocabulary.bit_length() - 1))
-    whole, rest = divmod(vocabulary, width)
+    width = min(_STRETCH, 1 << (vocabulary - 1).bit_length())
+    stretches = -(-vocabulary // width)
 
-    def kernel(logits_ref: Ref, labels_ref: Ref, out: Any) -> None:
-        row = pl.program_id(0)
-        label = labels_ref[row]
-        label_logit = logits_ref[row, label].astype(_F32)
+    def kernel(logits_ref: Ref, labels_ref: Ref, shift_ref: Ref, redo: Any, *outputs: Ref) -> None:
+        weights_ref, sums_ref, peaks_ref = outputs
+        row, stretch = pl.program_id(0) // stretches, pl.program_id(0) % stretches
 
-        def visit(shift: Array | None, piece: Any) -> tuple[Array, Array]:
+        def do(piece: Any) -> tuple[Array, Array]:
             values = logits_ref[row, piece].astype(_F32)
-            if shift is None:
-                return values, jnp.zeros_like(values)
-            is_label = piece.start + jnp.arange(piece.size) == label
-            weights = jnp.where(is_label, 0.0, jnp.exp2((values - shift) * LOG2_E))
-            out.weights[row, piece] = weights.astype(dtype)
-            return values, weights
+            is_label = piece.start + jnp.arange(piece.size) == labels_ref[row]
+            weights = jnp.where(is_label, 0.0, jnp.exp2((values - shift_ref[row]) * LOG2_E))
+            weights_ref[row, piece] = weights.astype(dtype)
+            return weights.sum(), values.max()
 
-        def sweep(shift: Array | None) -> tuple[Array, Array]:
-            """The peak and the total. Writing runs backwards, to meet what a search left in cache."""
+        def do_all(pieces: list[Any]) -> None:
+            sums, peaks = zip(*map(do, pieces), strict=True)
+            sums_ref[row, stretch] = functools.reduce(jnp.add, sums)
+            peaks_ref[row, stretch] = functools.reduce(jnp.maximum, peaks)
 
-            def chunk(i: Array, carry: Any) -> Any:
-                start = (i if shift is None else whole - 1 - i) * width
-                values, weights = visit(shift, pl.ds(pl.multiple_of(start, width), width))
-                return jnp.maximum(carry[0], values), carry[1] + weights
+        wanted, whole = redo is None or redo[0][row] != 0, vocabulary // width
+        if whole:
+            piece = pl.ds(pl.multiple_of(stretch * width, width), width)
+            pl.when(wanted & (stretch < whole))(lambda: do_all([piece]))
+        if tail := pieces_of(vocabulary % width, whole * width):
+            pl.when(wanted & (stretch == whole))(lambda: do_all(tail))
 
-            parts = [visit(shift, piece) for piece in pieces_of(rest, whole * width)]
-            zeros = jnp.zeros(width, _F32)
-            parts.append(lax.fori_loop(0, whole, chunk, (zeros - jnp.inf, zeros)))
-            peak = functools.reduce(jnp.maximum, [values.max() for values, _ in parts])
-            return peak, functools.reduce(jnp.add, [weights.sum() for _, weights in parts])
-
-        def report(shift: Array) -> Array:
-            peak, out.total[row] = sweep(shift)
-            out.label[row], out.peak[row] = label_logit - shift, peak - shift
-            return peak
-
-        if offset:
-            report(sweep(None)[0] + offset)
-        else:
-            peak = report(label_logit)
-
-            @pl.when(peak - label_logit > _REACH)
-            def _() -> None:
-                report(peak)
-
-    per_row = jax.ShapeDtypeStruct((rows,), _F32)
-    outputs = [jax.ShapeDtypeStruct(logits.shape, dtype), per_row, per_row, per_row]
-    call = triton_call(lambda x, y, *refs: kernel(x, y, Rivals(*refs)), "rivals", outputs, (rows,), 8)
-    return Rivals(*call(logits, labels))
+    per_stretch = jax.ShapeDtypeStruct((rows, stretches), _F32)
+    outputs = [jax.ShapeDtypeStruct(logits.shape, dtype), per_stretch, per_stretch]
+    aliases = None if redo is None else {4: 0, 5: 1, 6: 2}
+    call = triton_call(kernel, "rivals", outputs, (rows * stretches,), warps=8, aliases=aliases)
+    return call(logits, labels, shift, redo)

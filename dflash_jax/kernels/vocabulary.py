@@ -16,7 +16,6 @@ from dflash_jax.kernels.rivals import rivals
 
 Head = Float[Array, "V H"] | fp8.Quantized
 
-UNROLL = 1
 CHUNK_LOGITS = 240_000_000  # 480 MB in bf16, and enough rows to keep a GPU's product efficient
 
 
@@ -33,7 +32,8 @@ def _by_chunks(function: Callable[..., Any], head: Head, *arrays: Array) -> Any:
         x = jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(-1, size, *x.shape[1:])
 
-    _, results = lax.scan(lambda _, chunk: (None, function(*chunk)), None, [split(x) for x in arrays], unroll=UNROLL)
+    # Unrolled, since the host drives each turn of a loop on a GPU.
+    _, results = lax.scan(lambda _, chunk: (None, function(*chunk)), None, [split(x) for x in arrays], unroll=8)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], results)
 
 

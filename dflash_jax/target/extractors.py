@@ -84,14 +84,18 @@ class Graphed:
 def _compiled(target: Target) -> Iterator[None]:
     # Layers share their compiled code. Past its limit on variants dynamo would run them eagerly,
     # where flex attention is dense; fullgraph makes that an error.
-    for layer in target.layers:
-        layer.forward = torch.compile(layer.forward, fullgraph=True, dynamic=False)
-    try:
-        with torch._dynamo.config.patch(recompile_limit=256):
-            yield
-    finally:
+    with contextlib.ExitStack() as undo:
         for layer in target.layers:
-            del layer.forward
+            layer.forward = torch.compile(layer.forward, fullgraph=True, dynamic=False)
+            undo.callback(delattr, layer, "forward")
+        # Once asked for hidden states, transformers leaves hooks behind that dynamo cannot trace.
+        for module in target.layers.modules():
+            hooks = module._forward_hooks
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__module__", "").startswith("transformers.utils"):
+                    undo.callback(hooks.__setitem__, key, hooks.pop(key))
+        undo.enter_context(torch._dynamo.config.patch(recompile_limit=256))
+        yield
 
 
 class Bucketed:
