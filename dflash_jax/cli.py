@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that --help is instant."""
 
 import contextlib
+import json
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -9,6 +10,7 @@ import typer
 
 from dflash_jax import console, settings
 from dflash_jax.errors import UserError
+from dflash_jax.training.hardware import CARDS
 
 
 def new_app() -> typer.Typer:
@@ -59,16 +61,37 @@ def train(
     wandb_run_name: RunName = None,
 ) -> None:
     """Train a drafter for a target model on a file of chats, or resume the run in --out."""
-    flags = {
-        "target.model": target,
-        "data.path": data,
-        "out": out,
-        "target.gpus": target_gpus,
-        "train.gpus": drafter_gpus,
-        "wandb.run_name": wandb_run_name,
-    }
     with _reporting():
         from dflash_jax.training.launch import launch
 
-        status = launch(settings.gather(words or [], flags))
+        status = launch(_given(words, target, data, out, target_gpus, drafter_gpus, wandb_run_name))
     raise typer.Exit(status)
+
+
+@app.command()
+def plan(
+    words: Words = None,
+    target: Target = None,
+    data: Data = None,
+    out: Out = None,
+    target_gpus: TargetGpus = None,
+    drafter_gpus: DrafterGpus = None,
+    wandb_run_name: RunName = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=256, help="GPUs of one host. Default: those found.")
+    ] = None,
+    card: Annotated[str, typer.Option(help=f"One of {', '.join(CARDS)}.")] = "h100",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Estimate a run's memory, steps and time, and the best split of GPUs. Loads no weights."""
+    with _reporting(logs_to_stderr=True):
+        given = _given(words, target, data, out, target_gpus, drafter_gpus, wandb_run_name)
+        from dflash_jax.training.forecast import describe, forecast
+
+        result = forecast(settings.build(given), gpus, card.lower())
+    print(json.dumps(result) if as_json else describe(result))
+
+
+def _given(words: list[str] | None, *flags: str | None) -> settings.Settings:
+    keys = "target.model", "data.path", "out", "target.gpus", "train.gpus", "wandb.run_name"
+    return settings.gather(words or [], dict(zip(keys, flags, strict=True)))

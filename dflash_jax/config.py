@@ -16,7 +16,10 @@ def _key(default: Any, meaning: str, *, fixed: bool = False, **bounds: float) ->
 class TargetConfig:
     model: str = _key("", "Folder or hub id of the transformers model to speed up.")
     gpus: list[int] | None = _key(
-        None, "GPUs that each hold a copy of the target. Default: about half of them.", least=0
+        None, "GPUs that run copies of the target. Default: about half of them.", least=0
+    )
+    gpus_per_replica: int | None = _key(
+        None, "GPUs that one copy is spread over. Default: as few as hold it.", least=1
     )
     dtype: Literal["fp32", "bf16"] | None = _key(
         None, "The target's precision. Default: bf16 on a GPU, fp32 on a CPU."
@@ -140,6 +143,9 @@ class TrainConfig:
     eval_every: int = _key(1000, "Steps between evaluations, beside the first and last.", least=1)
     save_every: int = _key(1000, "Steps between checkpoints, beside the last.", least=1)
     keep_checkpoints: int = _key(3, "Newest checkpoints to keep, beside the best.", least=1)
+    stall_seconds: float = _key(
+        1800.0, "End the run if no step finishes for this long; 0 never does.", least=0, most=1e6
+    )
     profile: bool = _key(False, "Write a JAX profiler trace of three steps to OUT/profile.")
 
 

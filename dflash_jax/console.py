@@ -56,7 +56,7 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 def progress(
     task: str, total: float, done: float = 0, plain: bool = True
 ) -> Iterator[Callable[[float], None]]:
-    """Yields `advance(amount)`. A terminal gets a bar; a pipe gets a line now and then, if `plain`."""
+    """Yields `advance(amount)`. A terminal gets a bar, and a pipe a rare line if `plain`."""
     columns = TextColumn(task, markup=False), BarColumn(), TaskProgressColumn()
     left = TimeRemainingColumn(), TextColumn("left")
     bar = Progress(*columns, *left, console=_console, transient=True)

@@ -2,7 +2,9 @@
 
     python scripts/benchmark.py qwen3-8b [--precision fp8] [--kernels]
 
-Prints one JSON line. `benchmark_peers.py` times the PyTorch trainers on the same workloads.
+Prints one JSON line. `step_ms` waits for each step before it launches the next, as the peers are
+timed; `queued_ms` keeps one step queued, as the training loop does.
+`benchmark_peers.py` times the PyTorch trainers on the same workloads.
 """
 
 import argparse
@@ -94,18 +96,21 @@ def by_kind(kernels: dict[str, float]) -> dict[str, float]:
 def measure(plan: StepPlan, mesh: Mesh, step: Any, steps: int, kernels: bool) -> dict[str, Any]:
     frozen, batch = random_inputs(plan, mesh)
     carried = state.new_state(plan.spec, plan.dtype, mesh, state.random_masters(plan.spec, 0, mesh))
-    times, losses = [], []
+    losses: list[jax.Array] = []
+    batches = [batch(n) for n in range(4 + 2 * steps + 4)]
 
-    def run() -> None:
+    def run(ahead: int = 0) -> float:
+        """Launch a step, and wait for the one `ahead` steps before it."""
         nonlocal carried
-        inputs = jax.block_until_ready(batch(len(times)))
         began = time.perf_counter()
-        carried, metrics = jax.block_until_ready(step(carried, frozen, inputs, np.float32(1e-4)))
-        times.append(1e3 * (time.perf_counter() - began))
-        losses.append(float(metrics.loss))
+        carried, metrics = step(carried, frozen, batches[len(losses)], np.float32(1e-4))
+        losses.append(metrics.loss)
+        losses[-1 - ahead].block_until_ready()
+        return 1e3 * (time.perf_counter() - began)
 
-    for _ in range(4 + steps):
-        run()
+    times = [run() for _ in range(4 + steps)]
+    queued = [run(ahead=1) for _ in range(1 + steps)][1:]
+    jax.block_until_ready(carried)
     median, device = statistics.median(times[4:]), mesh.devices.flat[0]
     flops = pack_flops(plan.spec, plan.tokens, plan.anchors, np.arange(plan.tokens))
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
@@ -116,10 +121,11 @@ def measure(plan: StepPlan, mesh: Mesh, step: Any, steps: int, kernels: bool) ->
         "step_ms": round(median, 1),
         "min_ms": round(min(times[4:]), 1),
         "max_ms": round(max(times[4:]), 1),
+        "queued_ms": round(statistics.median(queued), 1),
         "tflops": round(flops / median / 1e9, 1),
         "peak_gib": peak and round(peak / 2**30, 1),
-        "first_loss": round(losses[0], 3),
-        "last_loss": round(losses[-1], 3),
+        "first_loss": round(float(losses[0]), 3),
+        "last_loss": round(float(losses[-1]), 3),
     }
     return result | {"kernel_ms": by_kind(kernel_times(run))} if kernels else result
 

@@ -57,7 +57,9 @@ def main() -> None:
     dense = jax.jit(lambda r, *x: both_ways(lambda *qkv: dense_attention(*qkv, r), *x))
     reference = dense(ranges, *jax.tree.map(first_group, (d_out, q, k, v)))
     errors = jax.tree.map(
-        lambda a, b: float(jnp.linalg.norm(first_group(a) - b) / jnp.linalg.norm(b)), ours, reference
+        lambda a, b: float(jnp.linalg.norm(first_group(a) - b) / jnp.linalg.norm(b)),
+        ours,
+        reference,
     )
     visible = int(np.asarray(ranges.stop - ranges.start).sum(dtype=np.int64))
     result = {

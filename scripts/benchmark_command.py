@@ -3,14 +3,13 @@
     python scripts/benchmark_command.py DIR [--precision fp8] [key=value ...]
 
 The first call writes a Qwen3-8B-shaped model (16 GB) and chats that each fill a 4,096-token pack to
-DIR. A second call finds the compiled programs cached, as a restart does.
+DIR. A second call finds the compiled programs and evaluation's answers cached, as a restart does.
 """
 
 import argparse
 import json
 import random
 import re
-import shutil
 import statistics
 import subprocess
 import sys
@@ -45,7 +44,9 @@ def write_inputs(folder: Path) -> None:
     with (folder / "chats.jsonl").open("w") as file:
         for _ in range(100):
             lengths = {"user": 8, "assistant": 4096 - 8 - 4}
-            texts = {r: " ".join(map(str, rng.choices(range(WORDS), k=n))) for r, n in lengths.items()}
+            texts = {
+                r: " ".join(map(str, rng.choices(range(WORDS), k=n))) for r, n in lengths.items()
+            }
             messages = [{"role": role, "content": text} for role, text in texts.items()]
             file.write(json.dumps({"messages": messages}) + "\n")
 
@@ -64,7 +65,6 @@ def main() -> None:
         subprocess.run([sys.executable, __file__, args.folder, "--inputs-only"], check=True)
 
     out = args.folder / "run"
-    shutil.rmtree(out, ignore_errors=True)
     command = [sys.executable, "-m", "dflash_jax.train", "--out", out, "train.steps=100000"]
     command += ["--target", args.folder / "model", "--data", args.folder / "chats.jsonl"]
     command += [f"train.precision={args.precision}", "train.log_every=5", *args.settings]
@@ -81,9 +81,10 @@ def main() -> None:
     steady = [row for row in rows if "step_ms" in row][1:]
     names = "step_ms", "tokens_per_s", "target_wait"
     result = {name: round(statistics.median(row[name] for row in steady), 2) for name in names}
-    start = re.search(r"first step done (\S+) s .* (\S+) s after", (out / "train.log").read_text())
-    assert start
-    result |= {"first_step_after_load_s": float(start[1]), "first_step_s": float(start[2])}
+    start = re.findall(
+        r"first step done (\S+) s .* (\S+) s after", (out / "train.log").read_text()
+    )[-1]
+    result |= {"first_step_after_load_s": float(start[0]), "first_step_s": float(start[1])}
     print(json.dumps({"precision": args.precision, **result}))
 
 

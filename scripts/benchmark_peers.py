@@ -57,7 +57,9 @@ class SpecForge:
         drafter = dflash.DFlashDraftModel(config).to(BF16)
         self.trainer = dflash_family_model.OnlineDFlashModel(
             draft_model=drafter,
-            target_embed_tokens=torch.nn.Embedding(w.vocab, w.hidden).to(BF16).requires_grad_(False),
+            target_embed_tokens=torch.nn.Embedding(w.vocab, w.hidden)
+            .to(BF16)
+            .requires_grad_(False),
             target_lm_head=torch.nn.Linear(w.hidden, w.vocab, False).to(BF16).requires_grad_(False),
             attention_backend=attention,
             loss_decay_gamma=7.0,
@@ -85,7 +87,9 @@ class Speculators:
 
         self.model = dflash.DFlashDraftModel(
             dflash.DFlashSpeculatorConfig(
-                transformer_layer_config=qwen3_config(w, "simple_flex_attention" if ON_GPU else "eager"),
+                transformer_layer_config=qwen3_config(
+                    w, "simple_flex_attention" if ON_GPU else "eager"
+                ),
                 aux_hidden_state_layer_ids=[tap + 1 for tap in range(w.taps)],
                 mask_token_id=0,
                 block_size=w.block,

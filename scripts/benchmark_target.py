@@ -24,7 +24,7 @@ SIZE = 4096
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
-    target = Target.load(read_target(parser.parse_args().model, False), "cuda", "bf16")
+    target = Target.load(read_target(parser.parse_args().model, False), [0], "bf16")
     extractor = choose_extractor(target, default_taps(target.info.depth, 5), SIZE, None)
     tokens = np.random.default_rng(0).integers(len(target.info.tokenizer), size=SIZE)
     for length in (SIZE, 500, 16):

@@ -46,7 +46,7 @@ def gradient_cosines(folder: Path, trained: Any) -> dict[str, float]:
     from dflash_jax.training import sharding, state, step
 
     device, mesh = jax.devices()[0], sharding.make_mesh(jax.devices()[:1])
-    target = Target.load(read_target(str(folder / "model"), False), "cuda", "bf16")
+    target = Target.load(read_target(str(folder / "model"), False), [0], "bf16")
     trained()
     spec, weights = read_drafter(str(folder / "bf16"))
     store = TokenStore(folder / "bf16" / "tokens")
@@ -67,7 +67,9 @@ def gradient_cosines(folder: Path, trained: Any) -> dict[str, float]:
         whole = {"in_specs": sharding.WHOLE, "out_specs": sharding.WHOLE, "check_vma": False}
         local = jax.shard_map(lambda *x: step.local_gradients(own, *x)[0], mesh=mesh, **whole)
         compiled = compile_for(jax.jit(local).lower(weights, frozen, batch(0)), device)
-        return lambda w, b: np.concatenate([np.float64(g).ravel() for g in compiled(w, frozen, b).values()])
+        return lambda w, b: np.concatenate(
+            [np.float64(g).ravel() for g in compiled(w, frozen, b).values()]
+        )
 
     programs = gradient_in("bf16"), gradient_in("fp8")
 
@@ -75,7 +77,9 @@ def gradient_cosines(folder: Path, trained: Any) -> dict[str, float]:
         a, b = (program(weights, batch(n)) for program in programs)
         return float(a @ b / np.sqrt((a @ a) * (b @ b)))
 
-    fresh = {name: w.astype(jnp.bfloat16) for name, w in state.random_masters(spec, 0, mesh).items()}
+    fresh = {
+        name: w.astype(jnp.bfloat16) for name, w in state.random_masters(spec, 0, mesh).items()
+    }
     stages = {"cosine_at_start": jax.device_get(fresh), "cosine_at_end": weights}
     return {name: round(min(cosine(w, n) for n in range(4)), 4) for name, w in stages.items()}
 

@@ -45,7 +45,10 @@ def backend(request, monkeypatch):
         interpreted = functools.partial(pallas.pallas_call, interpret=True)
         monkeypatch.setattr(pallas, "pallas_call", interpreted)
         return "triton"
-    if request.param == "hopper" and choose_backend("auto", jax.devices()[0], 128, "bfloat16") != "hopper":
+    if (
+        request.param == "hopper"
+        and choose_backend("auto", jax.devices()[0], 128, "bfloat16") != "hopper"
+    ):
         pytest.skip("needs a Hopper GPU")
     return request.param
 

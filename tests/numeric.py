@@ -20,7 +20,9 @@ def random_weights(spec, seed=0):
     rng = np.random.default_rng(seed)
     return {
         name: (
-            rng.normal(size=shape) / shape[1] ** 0.5 if len(shape) == 2 else rng.uniform(0.5, 1.5, shape)
+            rng.normal(size=shape) / shape[1] ** 0.5
+            if len(shape) == 2
+            else rng.uniform(0.5, 1.5, shape)
         ).astype(np.float32)
         for name, shape in weight_shapes(spec).items()
     }

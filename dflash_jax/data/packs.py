@@ -1,4 +1,4 @@
-"""Documents laid end to end in packs of one fixed length, in an order that only the seed decides."""
+"""Documents laid end to end in packs of one length, in an order that only the seed decides."""
 
 import bisect
 import functools
@@ -68,7 +68,7 @@ def fill_packs(lengths: Sequence[int], size: int) -> list[list[int]]:
 
 
 class PackStream:
-    """An endless sequence of packs. Documents are packed once, and each epoch reorders the packs."""
+    """Endless packs. Documents are packed once, and each epoch reorders the packs."""
 
     def __init__(self, store: TokenStore, documents: np.ndarray, size: int, seed: int) -> None:
         shuffled = np.random.default_rng([seed, 0]).permutation(documents)

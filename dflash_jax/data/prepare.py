@@ -1,6 +1,8 @@
 """Building the token store from a file of chats, and accounting for every row."""
 
 import collections
+import contextlib
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -90,13 +92,13 @@ def _check(summary: dict[str, Any], path: Path, max_skipped: float) -> None:
     rows, lost = summary["rows"], summary["rows"] - summary["kept"]
     if not summary["kept"]:
         raise UserError(
-            f"{path} has no supervised token ({_reasons(summary) or 'it is empty'}). Each line must "
-            'be {"messages": [...]} with an assistant turn.'
+            f"{path} has no supervised token ({_reasons(summary) or 'it is empty'}). Each line "
+            'must be {"messages": [...]} with an assistant turn.'
         )
     if lost > max(_ALWAYS_TOLERATED, max_skipped * rows):
         raise UserError(
-            f"{lost:,} of the {rows:,} rows of {path} are unusable ({_reasons(summary)}). Mend them, "
-            "or raise data.max_skipped."
+            f"{lost:,} of the {rows:,} rows of {path} are unusable ({_reasons(summary)}). Mend "
+            "them, or raise data.max_skipped."
         )
 
 
@@ -109,6 +111,21 @@ def _report(summary: dict[str, Any], max_length: int) -> None:
         log.warning("skipped rows: %s", _reasons(summary))
     if summary["truncated"]:
         log.warning("%d chats were cut at data.max_length=%d", summary["truncated"], max_length)
+
+
+def sample_documents(
+    path: Path, encoder: ChatEncoder, max_length: int, rows: int = 500
+) -> tuple[list[tuple[np.ndarray, np.ndarray]], float]:
+    """The documents of some rows from all over the file, and the share of it that they are."""
+    count = sum(1 for _ in read_rows(path))
+    sample = list(itertools.islice(read_rows(path), 0, None, max(1, count // rows)))
+    documents = []
+    for row in sample:
+        with contextlib.suppress(BadRow):
+            documents += _documents(row.parse(), encoder, max_length)[0]
+    if not documents:
+        raise UserError(f"{path} has no supervised token in the {len(sample)} rows sampled.")
+    return documents, len(sample) / count
 
 
 def read_prompts(path: Path, encoder: ChatEncoder, count: int, max_length: int) -> list[list[int]]:

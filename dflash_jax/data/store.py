@@ -1,9 +1,9 @@
 """The token store: documents tokenized once, memory-mapped afterwards.
 
-    store.json       format version, fingerprint and counts
-    tokens.bin       int32, all documents end to end
-    supervised.bin   one byte per token
-    documents.bin    per document: its length, and a hash of its chat's first prompt
+store.json       format version, fingerprint and counts
+tokens.bin       int32, all documents end to end
+supervised.bin   one byte per token
+documents.bin    per document: its length, and a hash of its chat's first prompt
 """
 
 import contextlib

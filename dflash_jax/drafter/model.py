@@ -136,7 +136,7 @@ class Drafter(nnx.Module):
         backend: Backend = "xla",
         remat: bool = False,
     ) -> Float[Array, "A slots H"]:
-        """Final-normed states of slots `first_slot` and up. `positions` restart in each document."""
+        """Final-normed states from `first_slot` on. `positions` restart in each document."""
         spec = self.spec
         block_positions = positions.at[anchors].get(mode="clip")[:, None]
         context = Context(
@@ -167,7 +167,9 @@ class Drafter(nnx.Module):
         dtype, spec = self.fc.weight.dtype, self.spec
         features, block = jnp.asarray(features, dtype), jnp.asarray(block, dtype)
         if features.ndim != 2 or features.shape[1] != spec.feature_size:
-            raise UserError(f"features must be [tokens, {spec.feature_size}], not {features.shape}.")
+            raise UserError(
+                f"features must be [tokens, {spec.feature_size}], not {features.shape}."
+            )
         if block.shape != (spec.block_size, spec.hidden_size):
             raise UserError(
                 f"block must be [{spec.block_size}, {spec.hidden_size}], not {block.shape}."

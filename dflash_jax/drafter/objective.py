@@ -48,9 +48,15 @@ def draft_states(
 
 
 def block_loss(
-    states: Float[Array, "A B-1 H"], head: Head, labels: Labels, weights: Float[Array, "A B-1"], backend: Backend
+    states: Float[Array, "A B-1 H"],
+    head: Head,
+    labels: Labels,
+    weights: Float[Array, "A B-1"],
+    backend: Backend,
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The weighted sum of cross-entropies, and the count of slots that verification would accept."""
-    loss, hit = cross_entropy(states.reshape(-1, states.shape[-1]), head, labels.tokens.ravel(), backend)
+    """The weighted sum of cross-entropies, and how many slots verification would accept."""
+    loss, hit = cross_entropy(
+        states.reshape(-1, states.shape[-1]), head, labels.tokens.ravel(), backend
+    )
     accepted = jnp.cumprod(hit.reshape(weights.shape) & labels.counted, axis=1)
     return jnp.sum(loss * weights.ravel()), accepted.sum(dtype=jnp.float32)

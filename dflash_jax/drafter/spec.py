@@ -35,7 +35,7 @@ class DrafterSpec:
             )
         if self.heads % self.kv_heads:
             raise UserError(
-                f"drafter.heads={self.heads} must be a multiple of drafter.kv_heads={self.kv_heads}."
+                f"drafter.heads={self.heads} is no multiple of drafter.kv_heads={self.kv_heads}."
             )
         if self.head_dim % 2:
             raise UserError(f"drafter.head_dim={self.head_dim} must be even, for RoPE.")

@@ -55,7 +55,12 @@ def jit_draft(spec: DrafterSpec, backend: Backend) -> Any:
 
 
 def _draft(
-    spec: DrafterSpec, backend: Backend, weights: Weights, embedding: Array, head: Array, *pack: Array
+    spec: DrafterSpec,
+    backend: Backend,
+    weights: Weights,
+    embedding: Array,
+    head: Array,
+    *pack: Array,
 ) -> Int[Array, "A B-1"]:
     features, tokens, positions, anchors = pack
     drafter = build_drafter(spec, weights)

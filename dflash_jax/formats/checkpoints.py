@@ -1,8 +1,8 @@
 """Orbax checkpoints: named, unpadded float32 arrays, the same for any devices and kernels.
 
-    STEP/weights      the drafter, under the names of its export
-    STEP/optimizer    AdamW's count, mu and nu
-    STEP/record.json  format version, the drafter's config.json, and where the run stood
+STEP/weights      the drafter, under the names of its export
+STEP/optimizer    AdamW's count, mu and nu
+STEP/record.json  format version, the drafter's config.json, and where the run stood
 """
 
 import contextlib

@@ -45,7 +45,9 @@ def cast(
                 peaks_ref[tile] = jnp.abs(result).max()
 
     def kernel(input_refs: list[Ref], scales_ref: Ref, earlier: Any, *outputs: Ref) -> None:
-        work = functools.partial(write, input_refs, scales_ref, outputs, (pl.program_id(0), pl.program_id(1)))
+        work = functools.partial(
+            write, input_refs, scales_ref, outputs, (pl.program_id(0), pl.program_id(1))
+        )
         if earlier is None:
             work()
         else:
@@ -58,5 +60,7 @@ def cast(
         earlier = earlier[0].astype(jnp.int32), earlier[1]
         aliases = {len(inputs) + 2 + n: n for n in range(len(outputs))}
     name = f"cast{function.__name__}"
-    flat = triton_call(kernel, name, outputs, grid, warps=8, aliases=aliases)(inputs, scales, earlier)
+    flat = triton_call(kernel, name, outputs, grid, warps=8, aliases=aliases)(
+        inputs, scales, earlier
+    )
     return list(zip(flat[::3], flat[1::3], flat[2::3], strict=True))

@@ -114,7 +114,7 @@ def _compute(
     def slopes(masked: bool, i: Array, scores: Ref, d_weights: Ref) -> tuple[Array, Array]:
         """The softmax's weights, and the gradient of the scores."""
         q, d_out, *offsets = (ref.at[rem(i, STAGES)] for ref in shared.stages)
-        # The offsets and the mask enter as the accumulators' starting values, which saves registers.
+        # Offsets and mask enter as the accumulators' starting values, which saves registers.
         minus_lse, minus_delta = (
             parts.spread(plgpu.load(ref, layout=MATRIX.reduce(0)), square, 1) for ref in offsets
         )
@@ -125,7 +125,9 @@ def _compute(
             q_side = q.at[:, pl.ds(side * half, half)]
             plgpu.wgmma(scores, shared.k.at[side, mine], transposed(q_side))
         plgpu.wgmma(d_weights, shared.v.at[mine], transposed(d_out))
-        weights = jnp.exp2(plgpu.wgmma_accumulator_load(scores, wait_n=1) * (scale * softmax.LOG2_E))
+        weights = jnp.exp2(
+            plgpu.wgmma_accumulator_load(scores, wait_n=1) * (scale * softmax.LOG2_E)
+        )
         return weights.astype(dtype), (weights * d_weights[...]).astype(dtype)
 
     def start_dq(dq: Ref, after: Array) -> None:

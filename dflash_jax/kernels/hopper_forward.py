@@ -1,8 +1,8 @@
 """The forward attention kernel for Hopper.
 
 A program takes 128 queries of one head, 64 for each computing warpgroup. Each starts the scores of
-key tile i together with the values of tile i - 1, so that its softmax runs beside a product, and the
-two take turns to start theirs, so that one's softmax runs beside the other's products.
+key tile i together with the values of tile i - 1, so that its softmax runs beside a product.
+The two take turns to start theirs, so that one's softmax runs beside the other's products.
 """
 
 import functools

@@ -65,7 +65,9 @@ def _add_norm(x: Array, update: Array | None, weight: Array, eps: float) -> tupl
         row = pl.ds(pl.program_id(0), 1)
         total = [functools.reduce(jnp.add, [ref[row, piece] for ref in terms]) for piece in pieces]
         unit, _ = _unit([part.astype(_F32) for part in total], eps)
-        for piece, part, u, w in zip(pieces, total, unit, _weights(weight_ref, pieces), strict=True):
+        for piece, part, u, w in zip(
+            pieces, total, unit, _weights(weight_ref, pieces), strict=True
+        ):
             normed_ref[row, piece] = (u * w).astype(x.dtype)
             for ref in total_ref:
                 ref[row, piece] = part
@@ -86,7 +88,9 @@ def _add_norm_backward(eps: float, saved: Any, cotangents: tuple[Array, Array]) 
     x, weight, has_update = saved
     pieces, each = pieces_of(x.shape[1]), math.gcd(len(x), 16)
 
-    def kernel(x_ref: Ref, w_ref: Ref, d_total: Ref, d_normed: Ref, dx_ref: Ref, dw_ref: Ref) -> None:
+    def kernel(
+        x_ref: Ref, w_ref: Ref, d_total: Ref, d_normed: Ref, dx_ref: Ref, dw_ref: Ref
+    ) -> None:
         program, weights = pl.program_id(0), _weights(w_ref, pieces)
 
         def one_row(i: Array, sums: list[Array]) -> list[Array]:
@@ -161,7 +165,9 @@ def _norm_rotate_backward(eps: float, saved: Any, d_out: Array) -> Any:
         a, b = _load(d_ref, rows, halves)
         c, s = _angles(cos_ref, sin_ref, heads, each)
         turned_back = [a * c + b * s, b * c - a * s]
-        dx, dw = _norm_gradients(_load(x_ref, rows, halves), turned_back, _weights(w_ref, halves), eps)
+        dx, dw = _norm_gradients(
+            _load(x_ref, rows, halves), turned_back, _weights(w_ref, halves), eps
+        )
         for half, x_part, w_part in zip(halves, dx, dw, strict=True):
             dx_ref[rows, half] = x_part.astype(x.dtype)
             dw_ref[pl.program_id(0), half] = w_part

@@ -19,7 +19,7 @@ def triton_call(
     stages: int = 1,
     aliases: dict[int, int] | None = None,
 ) -> Callable[..., Any]:
-    """The kernel gets whole arrays: its inputs, then outputs shaped like the leaves of `outputs`."""
+    """The kernel gets whole arrays: its inputs, then results shaped like `outputs`."""
     return pl.pallas_call(
         kernel,
         out_shape=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), outputs),

@@ -32,8 +32,7 @@ def _by_chunks(function: Callable[..., Any], head: Head, *arrays: Array) -> Any:
         x = jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(-1, size, *x.shape[1:])
 
-    # Unrolled, since the host drives each turn of a loop on a GPU.
-    _, results = lax.scan(lambda _, chunk: (None, function(*chunk)), None, [split(x) for x in arrays], unroll=8)
+    results = lax.map(lambda chunk: function(*chunk), [split(x) for x in arrays])
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], results)
 
 
@@ -69,7 +68,11 @@ def _forward(hidden: Array, head: Head, labels: Array, backend: Backend) -> Any:
         total = others.total + jnp.exp(others.label)
         mixed, label_rows = (x.astype(jnp.float32) for x in _mix(others.weights, head, labels))
         slope = (mixed - others.total[:, None] * label_rows) / total[:, None]
-        return jnp.log(total) - others.label, others.label == others.peak, slope.astype(hidden.dtype)
+        return (
+            jnp.log(total) - others.label,
+            others.label == others.peak,
+            slope.astype(hidden.dtype),
+        )
 
     loss, hit, slope = _by_chunks(chunk, head, hidden, labels)
     return (loss, hit), slope

@@ -1,7 +1,7 @@
 """The target's features on disk, so that later epochs and sweeps do not run it.
 
-    FOLDER/KEY/cache.json     format version, and how many documents are safely written
-    FOLDER/KEY/features.bin   one row per token of the token store, in the target's dtype
+FOLDER/KEY/cache.json     format version, and how many documents are safely written
+FOLDER/KEY/features.bin   one row per token of the token store, in the target's dtype
 """
 
 import fcntl
@@ -67,7 +67,7 @@ class FeatureCache:
         if total > (free := shutil.disk_usage(self._folder).free):
             raise UserError(
                 f"The feature cache needs {total / 2**30:.1f} GiB, and {self._folder} has "
-                f"{free / 2**30:.1f} GiB free. Point data.feature_cache elsewhere, or set it to false."
+                f"{free / 2**30:.1f} GiB free. Point data.feature_cache elsewhere, or unset it."
             )
         os.ftruncate(descriptor, total)
 

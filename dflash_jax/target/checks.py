@@ -85,7 +85,8 @@ def choose_extractor(
         except CannotPack as problem:
             raise UserError(f"Cannot train for {target.info.name}: {problem}.") from None
         return bucketed
-    if compiled is False or (compiled is None and target.device.type != "cuda"):
+    graphable = target.device.type == "cuda" and not target.spread  # a graph holds one GPU
+    if not (graphable if compiled is None else compiled):
         return packed
     try:
         probe.check(graphed := Graphed(target, taps, size, packed.windows), size)

@@ -9,8 +9,10 @@ from jaxtyping import Array, Float
 from torch import Tensor
 
 
-def gpu_count() -> int:
-    return torch.cuda.device_count()
+def gpu_memories() -> list[int]:
+    """The bytes of each GPU that torch sees."""
+    count = torch.cuda.device_count()
+    return [torch.cuda.get_device_properties(gpu).total_memory for gpu in range(count)]
 
 
 def torch_device(device: Any) -> torch.device:

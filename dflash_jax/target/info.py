@@ -31,6 +31,11 @@ class TargetInfo:
         return self.config.hidden_size**0.5 if "gemma" in self.config.model_type else 1.0
 
     @property
+    def experts(self) -> int:
+        names = "num_experts", "num_local_experts", "n_routed_experts"
+        return max(getattr(self.config, name, None) or 0 for name in names)
+
+    @property
     def rope(self) -> dict[str, Any]:
         rope = getattr(self.config, "rope_parameters", None) or {}
         return rope.get("full_attention", rope)
@@ -43,7 +48,7 @@ def read_target(name: str, trust_remote_code: bool) -> TargetInfo:
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         if not (path / "config.json").is_file():
             raise UserError(f"target.model: {name} is not a folder with a config.json.")
-        name = str(path)
+        name = str(path.absolute())
     options = {"trust_remote_code": trust_remote_code}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **options)
@@ -54,6 +59,8 @@ def read_target(name: str, trust_remote_code: bool) -> TargetInfo:
     text = config.get_text_config(decoder=True)
     if config.is_encoder_decoder or not getattr(text, "num_hidden_layers", 0) > 1:
         raise UserError(f"target.model: {name} is not a decoder-only model of two or more layers.")
+    if not tokenizer.chat_template:
+        raise UserError(f"target.model: {name} has no chat template. Give its instruct version.")
     try:
         generation = transformers.GenerationConfig.from_pretrained(name)
     except OSError:
@@ -68,8 +75,8 @@ def load_error(name: str, error: Exception) -> UserError:
             f"{name} needs its own Python code. If you trust it, set target.trust_remote_code=true."
         )
     return UserError(
-        f"target.model: cannot load {name}: {first_line(error).rstrip('.')}. Give a hub id that you "
-        "can reach, or a transformers folder with safetensors weights."
+        f"target.model: cannot load {name}: {first_line(error).rstrip('.')}. Give a hub id that "
+        "you can reach, or a transformers folder with safetensors weights."
     )
 
 

@@ -29,15 +29,20 @@ class Target:
         self.decoder, self.layers = _find_layers(model, info)
 
     @classmethod
-    def load(cls, info: TargetInfo, device: str, dtype: str) -> "Target":
+    def load(cls, info: TargetInfo, gpus: Sequence[int], dtype: str) -> "Target":
+        """On the CPU if `gpus` is empty. Over several, the layers are shared out evenly."""
+        where: dict[str, Any] = {"device_map": {"": gpus[0] if gpus else "cpu"}}
+        if len(gpus) > 1:
+            room = {gpu: int(0.9 * torch.cuda.mem_get_info(gpu)[0]) for gpu in gpus}
+            where = {"device_map": "balanced", "max_memory": room}
         try:
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 info.name,
                 dtype=DTYPES[dtype],
-                device_map={"": device},
                 use_safetensors=True,  # other weight files are pickles
                 trust_remote_code=info.trust_remote_code,
                 output_loading_info=True,
+                **where,
             )
         except torch.OutOfMemoryError:
             raise
@@ -48,7 +53,15 @@ class Target:
                 f"target.model: {info.name} lacks {len(missing)} tensors, such as {missing[0]}. "
                 "Give a complete causal language model."
             )
+        if any(weight.is_meta for weight in model.parameters()):
+            raise UserError(
+                f"{info.name} does not fit on GPUs {list(gpus)}. Raise target.gpus_per_replica."
+            )
         return cls(model, info)
+
+    @property
+    def spread(self) -> bool:
+        return len({weight.device for weight in self.model.parameters()}) > 1
 
     def fingerprint(self) -> str:
         """Knows the model by a sample of every tensor, wherever it lies and in either precision."""
@@ -89,7 +102,9 @@ def _find_layers(model: Any, info: TargetInfo) -> tuple[Any, Any]:
     embedding = model.get_input_embeddings()
     for module in model.modules():
         children = list(module.children())
-        stacks = [c for c in children if isinstance(c, torch.nn.ModuleList) and len(c) == info.depth]
+        stacks = [
+            c for c in children if isinstance(c, torch.nn.ModuleList) and len(c) == info.depth
+        ]
         if stacks and embedding in children:
             return module, stacks[0]
     raise UserError(f"target.model: found no stack of {info.depth} decoder layers in {info.name}.")

@@ -16,11 +16,7 @@ def derive_spec(asked: DrafterConfig, info: TargetInfo) -> DrafterSpec:
     """The mask token is a placeholder until `choose_mask_token` has seen the data."""
     target, windows = info.config, _windows(asked)
     heads, kv_heads, head_dim = _heads(asked, info)
-    is_moe = any(
-        getattr(target, key, None)
-        for key in ("num_experts", "num_local_experts", "n_routed_experts")
-    )
-    width = None if is_moe else getattr(target, "intermediate_size", None)
+    width = None if info.experts else getattr(target, "intermediate_size", None)
     return DrafterSpec(
         hidden_size=target.hidden_size,
         intermediate_size=asked.intermediate_size
@@ -48,7 +44,7 @@ def _windows(asked: DrafterConfig) -> tuple[int | None, ...]:
             f"drafter.layer_types lists {len(kinds)} layers, but drafter.layers is {asked.layers}."
         )
     if ("sliding" in kinds) != (asked.window is not None):
-        raise UserError("drafter.window and a sliding layer in drafter.layer_types need each other.")
+        raise UserError("drafter.window and sliding drafter.layer_types need each other.")
     return tuple(asked.window if kind == "sliding" else None for kind in kinds)
 
 

@@ -2,20 +2,24 @@
 
 import dataclasses
 import importlib.metadata
+import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from dflash_jax.config import TargetConfig
 from dflash_jax.errors import UserError, first_line
-from dflash_jax.target.handoff import gpu_count
+from dflash_jax.target.handoff import gpu_memories
+from dflash_jax.training.cluster import Cluster
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    target: list[str]  # torch devices, one per replica
-    drafter: list[Any]  # JAX devices
+    replicas: list[list[int]]  # the GPUs of each copy of the target on this host; none on a CPU
+    drafter: list[Any]  # JAX devices, of all hosts
 
     @property
     def on_gpu(self) -> bool:
@@ -23,7 +27,7 @@ class Placement:
 
 
 def split_gpus(
-    found: int, target: list[int] | None, drafter: list[int] | None
+    found: int, target: list[int] | None, drafter: list[int] | None, per_replica: int = 1
 ) -> tuple[list[int], list[int]]:
     """A role that is not given takes the GPUs that the other leaves, or shares if none are left."""
     for flag, gpus in (("--target-gpus", target), ("--drafter-gpus", drafter)):
@@ -35,22 +39,42 @@ def split_gpus(
     def others(gpus: list[int]) -> list[int]:
         return [gpu for gpu in range(found) if gpu not in gpus] or gpus
 
-    target = target or (others(drafter) if drafter else list(range(max(1, found // 2))))
+    half = min(found, per_replica * max(1, found // 2 // per_replica))
+    target = target or (others(drafter) if drafter else list(range(half)))
     return target, drafter or others(target)
 
 
-def place(target_gpus: list[int] | None, drafter_gpus: list[int] | None) -> Placement:
-    """Call before anything starts JAX's back end."""
+def gpus_per_replica(target_bytes: float, gpu_bytes: float) -> int:
+    return math.ceil(target_bytes / (0.85 * gpu_bytes))
+
+
+def group_replicas(gpus: list[int], size: int) -> list[list[int]]:
+    if len(gpus) % size:
+        raise UserError(
+            f"A copy of the target takes {size} GPUs (target.gpus_per_replica), so --target-gpus "
+            f"must name a multiple of {size}, not {gpus}."
+        )
+    return [gpus[first : first + size] for first in range(0, len(gpus), size)]
+
+
+def place(
+    asked: TargetConfig, drafter_gpus: list[int] | None, weights: Callable[[], int], team: Cluster
+) -> Placement:
+    """Call before anything starts JAX's back end. `weights()` counts the target's."""
     cpu_asked = os.environ.get("JAX_PLATFORMS") == "cpu"
-    found = 0 if cpu_asked else gpu_count()
-    if not found:
+    memories = [] if cpu_asked else gpu_memories()
+    if not memories:
         hidden = cpu_asked or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if target_gpus or drafter_gpus or (not hidden and Path("/dev/nvidia0").exists()):
+        if asked.gpus or drafter_gpus or (not hidden and Path("/dev/nvidia0").exists()):
             raise _no_gpu("JAX_PLATFORMS=cpu hides them" if cpu_asked else "torch sees none")
-        return Placement(["cpu"], jax.devices("cpu"))
+        team.join(None)
+        return Placement([[]], jax.devices("cpu"))
 
     _check_one_cuda_family()
-    target, drafter = split_gpus(found, target_gpus, drafter_gpus)
+    target_bytes = weights() * (4 if asked.dtype == "fp32" else 2)
+    size = asked.gpus_per_replica or gpus_per_replica(target_bytes, min(memories))
+    target, drafter = split_gpus(len(memories), asked.gpus, drafter_gpus, size)
+    replicas = group_replicas(target, size)
     # JAX never opens the target's GPUs. On its own it leaves room for torch to deliver features;
     # on a shared one it takes only what it needs.
     shared = bool(set(target) & set(drafter))
@@ -58,11 +82,12 @@ def place(target_gpus: list[int] | None, drafter_gpus: list[int] | None) -> Plac
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95" if shared else "0.8")
     jax.config.update("jax_cuda_visible_devices", ",".join(map(str, sorted(drafter))))
+    team.join(sorted(drafter))
     try:
         devices = jax.devices("cuda")
     except RuntimeError as error:
         raise _no_gpu(f"JAX found only the CPU ({first_line(error)})") from None
-    return Placement([f"cuda:{gpu}" for gpu in target], devices)
+    return Placement(replicas, devices)
 
 
 def _no_gpu(problem: str) -> UserError:

@@ -1,21 +1,8 @@
 """The arithmetic that a step stands for, counted on the plain model with nothing recomputed."""
 
-from typing import Any
-
 import numpy as np
 
 from dflash_jax.drafter.spec import DrafterSpec
-
-# Dense bf16 TFLOP/s from NVIDIA's data sheets; the first name found in the device's wins.
-_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
-
-
-def peak_flops(device: Any, precision: str) -> float | None:
-    """None for a device or precision without a known peak."""
-    peak = next((rate for name, rate in _PEAKS.items() if name in device.device_kind), None)
-    if peak is None or precision == "fp32":
-        return None
-    return peak * 1e12 * (2 if precision == "fp8" else 1)
 
 
 def pack_flops(spec: DrafterSpec, tokens: int, anchors: int, positions: np.ndarray) -> float:

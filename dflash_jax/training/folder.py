@@ -69,7 +69,7 @@ class RunFolder:
             raise UserError(f"{self.config}: {error}") from None
 
     def configure(self, given: Settings) -> Config:
-        """A new run's config, or the stored one with what may change. Newer defaults never enter."""
+        """A new run's config, or the stored one with what may change. No newer default enters."""
         if not self.has_checkpoint():
             return settings.build(given)
         stored = self.stored_settings()
@@ -85,5 +85,9 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
         versions = {"dflash_jax": dflash_jax.__version__, **versions}
-        tree = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config), "versions": versions}
+        tree = {
+            "format_version": FORMAT_VERSION,
+            **dataclasses.asdict(config),
+            "versions": versions,
+        }
         write_text(self.config, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))

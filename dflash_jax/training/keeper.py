@@ -45,7 +45,10 @@ def read_newest(folder: RunFolder) -> Saved | None:
 
 
 class Keeper:
-    """`identity` goes into every checkpoint; `embedding` is as `write_export` takes it."""
+    """`identity` goes into every checkpoint; `embedding` is as `write_export` takes it.
+
+    Every process helps to gather a checkpoint, and only the one that `writes` touches the folder.
+    """
 
     def __init__(
         self,
@@ -55,14 +58,16 @@ class Keeper:
         keep: int,
         resumed_at: int | None,
         embedding: np.ndarray | None,
+        writes: bool,
     ) -> None:
         self._folder, self._spec, self._identity = folder, spec, identity
-        self._keep, self._embedding = keep, embedding
+        self._keep, self._embedding, self._is_writer = keep, embedding, writes
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "keeper")
         self._writes: list[concurrent.futures.Future[None]] = []
+        self._saving: concurrent.futures.Future[None] | None = None
         self.saved_at = resumed_at
         self.best: Best | None = None
-        if resumed_at is not None:
+        if resumed_at is not None and writes:
             self._set_aside_after(resumed_at)
             notes = read_notes(folder.export) if folder.export.exists() else {}
             if notes.get("evaluation") == identity["evaluation"] and "accept_length" in notes:
@@ -91,21 +96,24 @@ class Keeper:
     def save(self, state: State, step: int, skipped_steps: int) -> None:
         if step == self.saved_at:
             return
-        self.check(block=len(self._writes) > 1)  # one copy of the state on the host at a time
+        if self._saving:
+            self._saving.result()  # one copy of the state on the host at a time
         record = {"step": step, "skipped_steps": skipped_steps, **self._identity}
         folder = self._folder.checkpoints
-        folder.mkdir(exist_ok=True)
         arrays, best = state_to_host(state), self.best.step if self.best else None
 
         def write() -> None:
+            folder.mkdir(exist_ok=True)
             checkpoints.write_checkpoint(folder / str(step), self._spec, arrays, record)
             checkpoints.prune(folder, self._keep, best)
 
         self._later(write)
+        self._saving = self._writes[-1] if self._writes else None
         self.saved_at = step
 
     def _later(self, function: Callable[..., None], *args: Any) -> None:
-        self._writes.append(self._thread.submit(function, *args))
+        if self._is_writer:
+            self._writes.append(self._thread.submit(function, *args))
 
     def check(self, block: bool = False) -> None:
         """Raise what a finished write raised."""

@@ -1,4 +1,4 @@
-"""The training loop. The host stays one step ahead of the devices, so that they never wait for it."""
+"""The training loop. The host stays a step ahead of the devices, so that they never wait for it."""
 
 import contextlib
 import dataclasses
@@ -16,14 +16,17 @@ import numpy as np
 from dflash_jax.config import TrainConfig
 from dflash_jax.console import log, progress
 from dflash_jax.drafter.weights import Weights
+from dflash_jax.training.cluster import Cluster
 from dflash_jax.training.feed import Delivery, Feed
 from dflash_jax.training.keeper import Keeper
 from dflash_jax.training.meter import Meter
 from dflash_jax.training.metrics import MetricsLog
 from dflash_jax.training.state import State
 from dflash_jax.training.step import Batch, Metrics
+from dflash_jax.training.watchdog import Watchdog
 
 _PROFILED = range(3, 6)  # steps since the start, past any warm-up
+_POLL_EVERY = 10
 
 
 @dataclasses.dataclass
@@ -35,8 +38,10 @@ class Loop:
     evaluate: Callable[[Weights], float] | None
     feed: Feed
     meter: Meter
-    metrics: MetricsLog
+    metrics: MetricsLog | None  # the leading process has it
     keeper: Keeper
+    team: Cluster
+    watchdog: Watchdog
     every: TrainConfig
     profile_to: Path | None
     on_first_step: Callable[[], None]
@@ -46,6 +51,7 @@ class Loop:
         """Returns the number of the signal that ended the run early, or 0."""
         last = self.steps.stop
         self.meter.restart()
+        self.watchdog.expect_beats(self.every.stall_seconds)
         with (
             _caught_signals() as signals,
             progress("Training", last, self.steps.start, plain=False) as advance_bar,
@@ -63,7 +69,9 @@ class Loop:
                 if done % self.every.eval_every == 0 or done == last:
                     with self._paused():
                         self.judge(done)
-                stopping = bool(signals)
+                # Processes must stop at the same step, and asking them drains the devices' queues.
+                asking = self.team.processes == 1 or done % _POLL_EVERY == 0
+                stopping = asking and self.team.any(bool(signals))
                 if done % self.every.save_every == 0 or done == last or stopping:
                     with self._paused():
                         self.keeper.save(self.state, done, self.meter.skipped)
@@ -71,17 +79,21 @@ class Loop:
                 if stopping and done < last:
                     self.keeper.wait()
                     log.info("stopped at step %d; the same command resumes", done)
-                    return signals[0]
+                    return signals[0] if signals else signal.SIGTERM
             self.keeper.wait()
         return 0
 
     def judge(self, done: int, export: bool = True) -> None:
         """Evaluate the present weights, and export them if they are the best."""
+        if self.metrics is None:
+            return
         score = self.evaluate(self.state.weights) if self.evaluate else None
         if score is not None:
             self.metrics.write({"step": done, "eval_accept_length": score})
         if export:
-            self.keeper.offer(self.state, done, None if score is None or math.isnan(score) else score)
+            self.keeper.offer(
+                self.state, done, None if score is None or math.isnan(score) else score
+            )
 
     def _launch(self, step: int) -> None:
         if not self.feed.ready():
@@ -99,18 +111,21 @@ class Loop:
             return
         (step, metrics, delivery), self._running = self._running, None
         self.meter.add(jax.device_get(metrics), delivery.packs)
+        self.watchdog.beat()
         if step == self.steps.start:
             self.on_first_step()
         done, last = step + 1, self.steps.stop
         if done % self.every.log_every == 0 or done == last:
             row = {"step": done, **self.meter.read(), "lr": self.rate(step)}
-            self.metrics.write(row, (last - done) * row["step_ms"] / 1e3)
+            if self.metrics:
+                self.metrics.write(row, (last - done) * row["step_ms"] / 1e3)
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
         self._finish()
         began = time.perf_counter()
         yield
+        self.watchdog.beat()
         self.meter.leave_out(time.perf_counter() - began)
 
 

@@ -31,8 +31,9 @@ class MetricsLog:
 
     def __init__(self, path: Path, resumed_at: int | None, wandb: "Wandb") -> None:
         self._path, self._wandb = path, wandb
-        lines = path.read_text().splitlines() if path.exists() and resumed_at is not None else []
-        write_text(path, "".join(f"{line}\n" for line in lines if _step_of(line) <= resumed_at))  # type: ignore[operator]
+        last = -1 if resumed_at is None else resumed_at
+        lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+        write_text(path, "".join(f"{line}\n" for line in lines if _step_of(line) <= last))
 
     def write(self, row: dict[str, Any], seconds_left: float | None = None) -> None:
         words = [form.format(row[name]) for name, form in _SHOWN.items() if name in row]
@@ -59,6 +60,10 @@ class Wandb:
         self, config: WandbConfig, run_id: str, folder: Path, settings: dict[str, Any]
     ) -> None:
         self._run: Any = None
+        # wandb cannot take a step back, so a resumed run skips the steps that it has sent before.
+        self._mark = folder / "wandb" / "logged"
+        sent = self._mark.read_text().split() if self._mark.exists() else []
+        self._logged = int(sent[1]) if sent[:1] == [run_id] else -1
         if config.mode == "disabled" or not (config.mode or config.project or config.run_name):
             return
         try:
@@ -74,14 +79,17 @@ class Wandb:
                 settings=wandb.Settings(console="off", silent=True),
             )
             self._run.config.update(settings, allow_val_change=True)
-            log.info("wandb: %s", f"offline in {folder}/wandb" if self._run.offline else self._run.url)
+            log.info(
+                "wandb: %s", f"offline in {folder}/wandb" if self._run.offline else self._run.url
+            )
         except Exception as error:
             self._give_up(error)
 
     def log(self, row: dict[str, Any]) -> None:
         try:
-            if self._run is not None:
+            if self._run is not None and row["step"] > self._logged:
                 self._run.log(row, step=row["step"])
+                write_text(self._mark, f"{self._run.id} {row['step']}")
         except Exception as error:
             self._give_up(error)
 

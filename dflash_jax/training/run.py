@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import math
 import time
 import uuid
 from collections.abc import Callable
@@ -17,7 +16,7 @@ import numpy as np
 from jax.sharding import Mesh, SingleDeviceSharding
 
 from dflash_jax.console import log
-from dflash_jax.drafter.weights import Weights, weight_shapes
+from dflash_jax.drafter.weights import Weights
 from dflash_jax.errors import UserError
 from dflash_jax.evaluation.answers import cached_answers
 from dflash_jax.evaluation.replay import Replay, jit_draft
@@ -30,9 +29,10 @@ from dflash_jax.target.handoff import to_jax
 from dflash_jax.target.model import Target
 from dflash_jax.training import sharding, state
 from dflash_jax.training.devices import keep_compiled_programs
+from dflash_jax.training.estimate import weight_count
 from dflash_jax.training.feed import Feed, Source
-from dflash_jax.training.flops import peak_flops
 from dflash_jax.training.folder import RunFolder
+from dflash_jax.training.hardware import peak_flops
 from dflash_jax.training.keeper import Keeper, Saved, read_newest
 from dflash_jax.training.loop import Loop
 from dflash_jax.training.meter import Meter
@@ -40,14 +40,15 @@ from dflash_jax.training.metrics import MetricsLog, Wandb
 from dflash_jax.training.optimizer import learning_rate
 from dflash_jax.training.setup import Corpus, Setup, open_corpus
 from dflash_jax.training.step import StepPlan, abstract_inputs, compile_step, prepare_frozen
+from dflash_jax.training.watchdog import Watchdog
 
 
-def train(setup: Setup, folder: RunFolder, started: float) -> int:
+def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -> int:
     """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
     saved = read_newest(folder)
     record = saved.record if saved else {}
     setup, corpus = open_corpus(setup, folder, record.get("data"))
-    config, plan = setup.config, setup.plan
+    config, plan, team = setup.config, setup.plan, setup.team
     assert config.train.steps is not None and config.train.packs_per_step
     steps = range(record.get("step", 0), config.train.steps)
     if steps.start > steps.stop:
@@ -68,7 +69,9 @@ def train(setup: Setup, folder: RunFolder, started: float) -> int:
         del saved
 
         assert config.target.dtype
-        targets = [Target.load(setup.info, d, config.target.dtype) for d in setup.placement.target]
+        targets = [
+            Target.load(setup.info, d, config.target.dtype) for d in setup.placement.replicas
+        ]
         loaded, target = time.monotonic(), targets[0]
         identity = {
             "target": target.fingerprint(),
@@ -81,11 +84,15 @@ def train(setup: Setup, folder: RunFolder, started: float) -> int:
                 f"target.model={config.target.model} has other weights than the run {folder.path} "
                 "was trained for. Name another --out, with drafter.init_from to build on it."
             )
-        folder.write_config(config)
+        if team.leads:
+            folder.write_config(config)
 
         taps = plan.spec.target_layers
-        extractors = [choose_extractor(t, taps, plan.tokens, config.target.compile) for t in targets]
-        log.info("target: %s; features match its own", extractors[0].description)
+        extractors = [
+            choose_extractor(t, taps, plan.tokens, config.target.compile) for t in targets
+        ]
+        ready = time.monotonic() - loaded
+        log.info("target: %s; checked and ready in %.1f s", extractors[0].description, ready)
         sources = _sources(setup, corpus, folder, target, extractors)
         matrices = _matrices(mesh, target)
         frozen = prepare_frozen(plan, mesh, *matrices)
@@ -93,18 +100,31 @@ def train(setup: Setup, folder: RunFolder, started: float) -> int:
         compiled = step.result()
 
         resumed_at = record.get("step")
-        scaled = np.asarray(frozen.embedding) if plan.spec.embedding_scale != 1 else None
+        initial.result()  # its collectives must come before any other, on every process
+        team.meet()
+        scaled = sharding.to_host(frozen.embedding) if plan.spec.embedding_scale != 1 else None
         keeper = Keeper(
-            folder, plan.spec, identity, config.train.keep_checkpoints, resumed_at, scaled
+            folder,
+            plan.spec,
+            identity,
+            config.train.keep_checkpoints,
+            resumed_at,
+            scaled,
+            team.leads,
         )
         stack.callback(keeper.close)
-        wandb = Wandb(config.wandb, identity["wandb_id"], folder.path, dataclasses.asdict(config))
-        stack.push(lambda kind, *_: wandb.close(failed=kind is not None))
+        metrics = None
+        if team.leads:
+            wandb = Wandb(
+                config.wandb, identity["wandb_id"], folder.path, dataclasses.asdict(config)
+            )
+            stack.push(lambda kind, *_: wandb.close(failed=kind is not None))
+            metrics = MetricsLog(folder.metrics, resumed_at, wandb)
         feature_type = plan.spec.feature_size, target.dtype
         packs, seed = config.train.packs_per_step, config.train.seed
         feed = Feed(corpus.stream, sources, mesh, feature_type, packs, seed, steps)
         stack.callback(feed.close)
-        peak = peak_flops(mesh.devices.flat[0], plan.precision)
+        peak = peak_flops(mesh.devices.flat[0].device_kind, plan.precision)
         loop = Loop(
             state=initial.result(),
             steps=steps,
@@ -113,7 +133,9 @@ def train(setup: Setup, folder: RunFolder, started: float) -> int:
             evaluate=evaluate,
             feed=feed,
             meter=Meter(plan, peak and peak * mesh.size, record.get("skipped_steps", 0)),
-            metrics=MetricsLog(folder.metrics, resumed_at, wandb),
+            metrics=metrics,
+            team=team,
+            watchdog=watchdog,
             keeper=keeper,
             every=config.train,
             profile_to=folder.path / "profile" if config.train.profile else None,
@@ -129,7 +151,10 @@ def train(setup: Setup, folder: RunFolder, started: float) -> int:
             log.info("resuming at step %d of %d", resumed_at, steps.stop)
             if not steps and not folder.export.exists():
                 loop.judge(resumed_at)
-        if signal := loop.run():
+        team.meet()
+        signal = loop.run()
+        team.meet()  # the leader may still have been writing
+        if signal:
             return 128 + signal
 
     log.info("exported to %s after %.0f s", folder.export, time.monotonic() - started)
@@ -140,7 +165,7 @@ def train(setup: Setup, folder: RunFolder, started: float) -> int:
 
 def _describe(setup: Setup) -> None:
     plan, spec, devices = setup.plan, setup.plan.spec, setup.placement.drafter
-    size = sum(map(math.prod, weight_shapes(spec).values()))
+    size, replicas = weight_count(plan), setup.placement.replicas
     log.info(
         "drafter: %d layers, %.1fM weights, block %d, taps %s, mask token %d",
         *(len(spec.windows), size / 1e6, spec.block_size, list(spec.target_layers)),
@@ -149,7 +174,7 @@ def _describe(setup: Setup) -> None:
     log.info(
         "devices: drafter on %d x %s in %s, attention=%s; target on %s in %s",
         *(len(devices), devices[0].device_kind, plan.precision, plan.backend),
-        *(", ".join(setup.placement.target), setup.config.target.dtype),
+        *(f"GPUs {replicas}" if replicas[0] else "cpu", setup.config.target.dtype),
     )
 
 
@@ -196,7 +221,9 @@ def _compile_draft(plan: StepPlan, mesh: Mesh, target_dtype: Any) -> jax.stages.
     def local(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=SingleDeviceSharding(device))
 
-    whole = jax.tree.map(lambda x: local(x.shape, x.dtype), (start.weights, *[frozen.embedding] * 2))
+    whole = jax.tree.map(
+        lambda x: local(x.shape, x.dtype), (start.weights, *[frozen.embedding] * 2)
+    )
     pack = [local(x.shape[1:], x.dtype) for x in (batch.features, batch.tokens, batch.positions)]
     lowered = jit_draft(plan.spec, plan.backend).lower(*whole, *pack, local((plan.anchors,), "i4"))
     return compile_for(lowered, device)
@@ -211,11 +238,13 @@ def _evaluator(
     matrices: tuple[jax.Array, jax.Array],
     program: Callable[[], jax.stages.Compiled],
 ) -> Callable[[Weights], float] | None:
-    if not corpus.prompts:
+    if not corpus.prompts or not setup.team.leads:
         return None
     data, plan = setup.config.data, setup.plan
     assert data.max_length
-    answers = cached_answers(folder.answers, target, corpus.prompts, data.eval_tokens, data.max_length)
+    answers = cached_answers(
+        folder.answers, target, corpus.prompts, data.eval_tokens, data.max_length
+    )
     device = matrices[0].addressable_shards[0].device
 
     def features(pack: Any) -> np.ndarray:

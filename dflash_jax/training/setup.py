@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dflash_jax import settings
-from dflash_jax.config import Config
+from dflash_jax.config import Config, DataConfig, DrafterConfig, TrainConfig
 from dflash_jax.console import log
 from dflash_jax.data.packs import PackStream
 from dflash_jax.data.prepare import fingerprint_of, open_store, read_prompts
@@ -23,7 +23,9 @@ from dflash_jax.formats.engine import HostWeights
 from dflash_jax.formats.load import read_drafter
 from dflash_jax.kernels.attention import choose_backend, compute_capability
 from dflash_jax.target.info import TargetInfo, read_target
+from dflash_jax.target.size import count_weights
 from dflash_jax.training import derive
+from dflash_jax.training.cluster import Cluster
 from dflash_jax.training.devices import Placement, place
 from dflash_jax.training.folder import RunFolder
 from dflash_jax.training.optimizer import AdamW
@@ -38,6 +40,7 @@ class Setup:
 
     config: Config
     info: TargetInfo
+    team: Cluster
     placement: Placement
     plan: StepPlan
     warm_start: HostWeights | None
@@ -50,43 +53,28 @@ class Corpus:
     prompts: list[list[int]]  # to evaluate on
 
 
-def inspect(config: Config, folder: RunFolder) -> Setup:
+def inspect(config: Config, folder: RunFolder, team: Cluster) -> Setup:
     """Check the target, the devices and the drafter's shape. Writes nothing."""
-    placement = place(config.target.gpus, config.train.gpus)
     info = read_target(config.target.model, config.target.trust_remote_code)
-    if not info.tokenizer.chat_template:
-        raise UserError(f"{info.name} has no chat template. Give the model's instruct version.")
+    placement = place(config.target, config.train.gpus, lambda: count_weights(info, 0)[0], team)
     if config.target.compile and not placement.on_gpu:
         raise UserError("target.compile=true needs a GPU. Leave it unset.")
-    spec, warm_start = _drafter(config, info, folder)
+    if folder.has_checkpoint():
+        spec, warm_start = stored_spec(folder.checkpoints), None
+        derive.check_fits(spec, f"The run {folder.path}", config.drafter, info)
+    else:
+        spec, warm_start = drafter_for(config.drafter, info)
 
+    device, devices = placement.drafter[0], len(placement.drafter)
     usual = "bf16" if placement.on_gpu else "fp32"
-    data, devices = config.data, len(placement.drafter)
-    pack_tokens = data.pack_tokens or max(4096, data.max_length or 0)
-    max_length = data.max_length or min(pack_tokens, info.max_positions)
-    if max_length > min(pack_tokens, info.max_positions):
-        raise UserError(
-            f"data.max_length={max_length} exceeds data.pack_tokens={pack_tokens} or the target's "
-            f"{info.max_positions} positions."
-        )
+    pack_tokens, max_length = lengths_for(config.data, info)
     packs = config.train.packs_per_step or devices
-    if packs % devices:
+    if empty := -packs % devices:
         log.warning(
-            "train.packs_per_step=%d is no multiple of %d devices, so %d packs a step are empty",
-            *(packs, devices, -packs % devices),
+            f"train.packs_per_step={packs} is no multiple of {devices} devices, so {empty} packs "
+            "of each step are empty"
         )
-    plan = StepPlan(
-        spec,
-        packs=packs + -packs % devices,
-        tokens=pack_tokens,
-        anchors=config.train.anchors,
-        gamma=config.loss.gamma or default_gamma(spec.block_size),
-        precision=config.train.precision or usual,
-        remat=config.train.remat,
-        optimizer=AdamW(config.optim.weight_decay, config.optim.clip),
-        loss_scale=config.loss.terms["ce"],
-    )
-    device = placement.drafter[0]
+    plan = step_plan(config, spec, pack_tokens, packs + empty, config.train.precision or usual)
     if plan.precision == "fp8" and compute_capability(device) < 8.9:
         raise UserError(
             f"train.precision=fp8 needs a GPU of sm89 or later (Ada, Hopper, Blackwell), not "
@@ -103,17 +91,13 @@ def inspect(config: Config, folder: RunFolder) -> Setup:
         "train.precision": plan.precision,
     }
     plan = dataclasses.replace(plan, backend=backend)
-    return Setup(settings.update(config, derived), info, placement, plan, warm_start)
+    return Setup(settings.update(config, derived), info, team, placement, plan, warm_start)
 
 
-def _drafter(
-    config: Config, info: TargetInfo, folder: RunFolder
-) -> tuple[DrafterSpec, HostWeights | None]:
-    asked, weights = config.drafter, None
-    if folder.has_checkpoint():
-        spec = stored_spec(folder.checkpoints)
-        derive.check_fits(spec, f"The run {folder.path}", asked, info)
-    elif asked.init_from:
+def drafter_for(asked: DrafterConfig, info: TargetInfo) -> tuple[DrafterSpec, HostWeights | None]:
+    """A new run's drafter, and the weights that it starts from if it has any."""
+    weights = None
+    if asked.init_from:
         spec, weights = read_drafter(asked.init_from)
         derive.check_fits(spec, asked.init_from, asked, info)
     else:
@@ -121,6 +105,40 @@ def _drafter(
     if weights or asked.mask_token_id is not None:
         derive.check_mask_token(spec.mask_token_id, info)
     return spec, weights
+
+
+def lengths_for(data: DataConfig, info: TargetInfo) -> tuple[int, int]:
+    """The tokens of a pack, and of the longest document."""
+    pack_tokens = data.pack_tokens or max(4096, data.max_length or 0)
+    max_length = data.max_length or min(pack_tokens, info.max_positions)
+    if max_length > min(pack_tokens, info.max_positions):
+        raise UserError(
+            f"data.max_length={max_length} exceeds data.pack_tokens={pack_tokens} or the target's "
+            f"{info.max_positions} positions."
+        )
+    return pack_tokens, max_length
+
+
+def step_plan(
+    config: Config, spec: DrafterSpec, tokens: int, packs: int, precision: str
+) -> StepPlan:
+    return StepPlan(
+        spec,
+        packs=packs,
+        tokens=tokens,
+        anchors=config.train.anchors,
+        gamma=config.loss.gamma or default_gamma(spec.block_size),
+        precision=precision,
+        remat=config.train.remat,
+        optimizer=AdamW(config.optim.weight_decay, config.optim.clip),
+        loss_scale=config.loss.terms["ce"],
+    )
+
+
+def step_count(train: TrainConfig, packs_per_epoch: int, packs_per_step: int) -> int:
+    if train.steps is not None:
+        return train.steps
+    return math.ceil((train.epochs or 6) * packs_per_epoch / packs_per_step)
 
 
 def open_corpus(setup: Setup, folder: RunFolder, trained_on: str | None) -> tuple[Setup, Corpus]:
@@ -137,21 +155,27 @@ def open_corpus(setup: Setup, folder: RunFolder, trained_on: str | None) -> tupl
     if trained_on not in (None, fingerprint):
         raise UserError(
             f"data.path={data.path}, or the target's tokenizer or template, is not what the run "
-            f"{folder.path} was trained on. Name another --out, with drafter.init_from to build on it."
+            f"{folder.path} was trained on. Name another --out; drafter.init_from can build on it."
         )
-    store = open_store(folder.tokens, fingerprint, path, encoder, data.max_length, data.max_skipped)
+    if setup.team.leads:
+        open_store(folder.tokens, fingerprint, path, encoder, data.max_length, data.max_skipped)
+    setup.team.meet()
+    store = TokenStore(folder.tokens)
 
     count = data.eval_prompts
     if data.eval_path:
         count = _EVAL_PROMPTS if count is None else count
         eval_file = find_file("data.eval_path", data.eval_path)
-        documents, prompts = store.split(0)[0], read_prompts(eval_file, encoder, count, data.max_length)
+        documents, prompts = (
+            store.split(0)[0],
+            read_prompts(eval_file, encoder, count, data.max_length),
+        )
     else:
         distinct = len(np.unique(store.groups))
         count = min(_EVAL_PROMPTS, distinct - 1, -(-distinct // 10)) if count is None else count
         if count >= distinct:
             raise UserError(
-                f"data.eval_prompts={count} would hold out all {distinct} distinct prompts of {path}."
+                f"data.eval_prompts={count} would hold out all {distinct} prompts of {path}."
             )
         documents, prompts = store.split(count)
     stream = PackStream(store, documents, setup.plan.tokens, train.seed)
@@ -164,15 +188,13 @@ def open_corpus(setup: Setup, folder: RunFolder, trained_on: str | None) -> tupl
 
     mask = config.drafter.mask_token_id
     mask = derive.choose_mask_token(info, store.used_tokens) if mask is None else mask
-    steps = train.steps
-    if steps is None:
-        steps = math.ceil((train.epochs or 6) * stream.per_epoch / train.packs_per_step)
     derived: dict[str, Any] = {
         "drafter.mask_token_id": mask,
         "data.path": str(path.absolute()),
         "data.eval_path": data.eval_path and str(Path(data.eval_path).expanduser().absolute()),
         "data.eval_prompts": count,
-        "train.steps": steps,
+        "target.model": info.name,
+        "train.steps": step_count(train, stream.per_epoch, train.packs_per_step),
         "train.epochs": None,
     }
     spec = dataclasses.replace(setup.plan.spec, mask_token_id=mask)

@@ -49,7 +49,9 @@ def reference(q, k, v, d_out, mask):
 def problem(case, dtype):
     group, block, dim, window, causal, first_slot, lengths, count, padding = case
     rng, tokens = np.random.default_rng(block), sum(lengths)
-    anchors = np.r_[np.sort(rng.choice(tokens, count, replace=False)), [tokens] * padding].astype(int)
+    anchors = np.r_[np.sort(rng.choice(tokens, count, replace=False)), [tokens] * padding].astype(
+        int
+    )
     positions = np.concatenate([np.arange(n) for n in lengths])
     layout = BlockLayout._of_pack(jnp.array(anchors), jnp.array(positions), block, window, causal)
     mask = mask_by_rules(anchors, block, lengths, window, causal)

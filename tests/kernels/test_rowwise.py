@@ -17,7 +17,9 @@ PRECISIONS = pytest.mark.parametrize(
 def in_float64(function, cotangents, *inputs):
     inputs = [torch.tensor(np.float64(x), requires_grad=True) for x in inputs]
     outputs = function(*inputs)
-    gradients = torch.autograd.grad(outputs, inputs, [torch.tensor(np.float64(c)) for c in cotangents])
+    gradients = torch.autograd.grad(
+        outputs, inputs, [torch.tensor(np.float64(c)) for c in cotangents]
+    )
     return [x.detach().numpy() for x in (*outputs, *gradients)]
 
 
@@ -56,7 +58,9 @@ def test_norm_rotate(backend, shape, dtype, tolerance):
         turned = torch.complex(*norm(x, weight).chunk(2, -1)) * torch.tensor(turn)
         return (torch.cat([turned.real, turned.imag], -1),)
 
-    ours = with_gradients(lambda x, w: norm_rotate(x, w, rotation, 1e-6, backend), cotangent, x, weight)
+    ours = with_gradients(
+        lambda x, w: norm_rotate(x, w, rotation, 1e-6, backend), cotangent, x, weight
+    )
     assert_close(ours, in_float64(as_complex_numbers, [cotangent], x, weight), tolerance)
 
 

@@ -36,7 +36,9 @@ def test_loss_and_gradient(backend, monkeypatch, rows, size, chunk):
     weights = np.linspace(0, 1, rows, dtype=np.float32)
     expected = reference(hidden, head, labels, weights)
     assert_close(ours(hidden, jnp.array(head), labels, weights, backend), expected, 1e-5)
-    _, hit = vocabulary.cross_entropy(jnp.array(hidden), jnp.array(head), jnp.array(labels), backend)
+    _, hit = vocabulary.cross_entropy(
+        jnp.array(hidden), jnp.array(head), jnp.array(labels), backend
+    )
     np.testing.assert_array_equal(hit, labels == top)
     np.testing.assert_array_equal(vocabulary.greedy_tokens(jnp.array(hidden), jnp.array(head)), top)
 

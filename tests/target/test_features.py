@@ -1,0 +1,128 @@
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from dflash_jax.errors import UserError
+from dflash_jax.target import extractors
+from dflash_jax.target.attention import PACKED, TiledDocuments
+from dflash_jax.target.checks import choose_extractor
+from dflash_jax.target.info import read_target
+from dflash_jax.target.model import Target
+from tests.numeric import assert_close
+from tests.tiny_models import save_target
+
+SLIDING = {"sliding_window": 30, "layer_types": ["sliding_attention", "full_attention"] * 2}
+EXPERTS = {"num_experts_per_tok": 2}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    **{f"linear_{name}_head_dim": 8 for name in ("key", "value")},
+    **{f"linear_num_{name}_heads": 2 for name in ("key", "value")},
+}
+FAMILIES = {
+    "qwen3": ({}, extractors.Packed),
+    "llama": ({"tie_word_embeddings": True}, extractors.Packed),
+    "qwen2": ({"use_sliding_window": True, **SLIDING}, extractors.Packed),
+    "mistral": ({"sliding_window": 30}, extractors.Packed),
+    "phi3": ({"head_dim": 8}, extractors.Packed),
+    "qwen3_moe": ({"num_experts": 4, "moe_intermediate_size": 16, **EXPERTS}, extractors.Packed),
+    "gemma3_text": ({"final_logit_softcapping": 3.0, **SLIDING}, extractors.Packed),
+    "gpt_oss": ({"num_local_experts": 4, **EXPERTS, **SLIDING}, extractors.Bucketed),
+    "qwen3_5_text": (HYBRID, extractors.Bucketed),
+}
+LENGTHS = [150, 1, 40, 38, 71]
+
+
+def load(folder, gpus=(), dtype="fp32"):
+    return Target.load(read_target(str(folder), False), gpus, dtype)
+
+
+def pack(seed=0):
+    positions = np.concatenate([np.arange(n) for n in LENGTHS])
+    return np.random.default_rng(seed).integers(259, size=len(positions)), positions
+
+
+@torch.no_grad()
+def one_by_one(target, tokens):
+    rows = []
+    for document in torch.tensor(tokens, device=target.device).split(LENGTHS):
+        states = target.model(document[None], output_hidden_states=True).hidden_states
+        rows.append(torch.cat([states[1][0], states[3][0]], -1))
+    return torch.cat(rows).float().cpu()
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_packed_documents_get_the_features_they_have_alone(tmp_path, kind):
+    changes, expected = FAMILIES[kind]
+    target = load(save_target(tmp_path, kind, **changes))
+    extractor = choose_extractor(target, (0, 2), 300, None)
+    assert type(extractor) is expected
+    assert_close(extractor(*pack()), one_by_one(target, pack()[0]), 1e-4)
+
+
+def test_tap_i_is_the_stream_after_layer_i_and_nothing_later_runs(tiny):
+    target = load(tiny / "model")
+    target.embedding.zero_()
+    for layer in target.layers:
+        layer.forward = lambda hidden, *_, **__: hidden + 1
+    target.layers[3].forward = target.model.lm_head.forward = None
+    features = extractors.Packed(target, (0, 2))(*pack())
+    assert (features[:, :32] == 1).all() and (features[:, 32:] == 3).all()
+
+
+def test_a_leak_that_the_config_does_not_show_is_found(tiny):
+    target = load(tiny / "model")
+    target.layers[1].mlp.register_forward_hook(lambda _, __, out: out.cumsum(1))
+    assert type(choose_extractor(target, (0, 2), 300, None)) is extractors.Bucketed
+
+
+def test_a_head_that_is_more_than_a_matrix_is_refused(tiny):
+    target = load(tiny / "model")
+    target.model.lm_head.bias = torch.nn.Parameter(torch.randn(264))
+    with pytest.raises(UserError, match="The head of"):
+        choose_extractor(target, (0, 2), 300, None)
+
+
+@pytest.mark.parametrize("window", [None, 30, 200])
+def test_the_tiles_of_flex_attention_cover_exactly_the_mask(window):
+    positions = torch.cat([torch.arange(n) for n in [700, 1, 40, 300]])
+    tiles = TiledDocuments(positions, [window]).masks[window]
+    query, key = torch.arange(1041)[:, None], torch.arange(1041)
+    mask = (key <= query) & (query - key <= positions[:, None]) & (query - key < (window or 2000))
+    assert torch.equal(tiles.mask_mod(0, 0, query, key), mask)
+    for n, rows in enumerate(mask.split(128)):
+        whole = tiles.full_kv_indices[0, 0, n, : tiles.full_kv_num_blocks[0, 0, n]].tolist()
+        partial = tiles.kv_indices[0, 0, n, : tiles.kv_num_blocks[0, 0, n]].tolist()
+        blocks = rows.split(128, dim=1)
+        assert sorted(whole + partial) == [i for i, block in enumerate(blocks) if block.any()]
+        assert all(blocks[i].all() for i in whole)
+
+
+def test_the_layers_trace_whole_even_after_a_stock_forward_pass(tiny, monkeypatch):
+    target, (tokens, positions) = load(tiny / "model"), map(torch.tensor, pack())
+    expected = one_by_one(target, pack()[0])
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    inputs = {"position_ids": positions[None], "documents": TiledDocuments(positions, [None])}
+    with target.attending_with(PACKED), extractors._compiled(target):
+        assert_close(target.tap((0, 2), tokens[None], **inputs)[0], expected, 1e-4)
+    assert torch.equal(one_by_one(target, pack()[0]), expected)
+
+
+@pytest.mark.gpu
+def test_compiled_code_is_entered_from_one_thread_only(tmp_path, monkeypatch):
+    threads, compile_ = set(), torch.compile
+
+    def watching(function, **options):
+        compiled = compile_(function, **options)
+        return lambda *a, **k: (threads.add(threading.get_ident()), compiled(*a, **k))[1]
+
+    monkeypatch.setattr(torch, "compile", watching)
+    target = load(save_target(tmp_path, "qwen2", **FAMILIES["qwen2"][0]), [0])
+    extractor = choose_extractor(target, (0, 2), 300, True)
+    with ThreadPoolExecutor(1) as feed:
+        found = list(feed.map(lambda seed: extractor(*pack(seed)).cpu(), range(3)))
+    assert threads == {threading.get_ident()}
+    assert_close(found, [one_by_one(target, pack(seed)[0]) for seed in range(3)], 1e-3)

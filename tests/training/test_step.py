@@ -1,0 +1,132 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from dflash_jax.training import sharding, state
+from dflash_jax.training.optimizer import AdamW, learning_rate
+from tests.numeric import SPEC, assert_close, assert_equal, random_weights, spec_with
+from tests.steps import PLAN, Trainer, gradients, plan_with, random_pack
+
+UNEVEN = [
+    random_pack(PLAN, n, lengths) for n, lengths in enumerate([(20, 25), (7,), (48,), (6, 9)])
+]
+EMPTY = random_pack(PLAN, 9, lengths=())
+
+
+def test_adamw_and_clipping_equal_torchs():
+    plan, weights = plan_with(optimizer=AdamW(weight_decay=0.1, clip=0.5)), random_weights(SPEC)
+    tensors = {name: torch.tensor(w, requires_grad=True) for name, w in weights.items()}
+    groups = [
+        {"params": [w for w in tensors.values() if w.ndim == rank], "weight_decay": decay}
+        for rank, decay in ((2, 0.1), (1, 0.0))
+    ]
+    trainer, optimizer = Trainer(plan), torch.optim.AdamW(groups, lr=1e-2)
+    for pack in UNEVEN[:2]:
+        _, found = gradients(plan, {n: w.detach().numpy() for n, w in tensors.items()}, [pack])
+        for name, tensor in tensors.items():
+            tensor.grad = torch.tensor(np.array(found[name]))
+        norm = torch.nn.utils.clip_grad_norm_(tensors.values(), 0.5)
+        optimizer.step()
+        assert norm > 0.5 and trainer([pack]).grad_norm == pytest.approx(norm.item(), rel=1e-4)
+    assert_close(trainer.arrays()["weights"], {n: w.detach() for n, w in tensors.items()}, 1e-4)
+
+
+def test_the_rate_rises_then_follows_a_cosine():
+    rates = [learning_rate(step, 104, 2.0, 4 / 104) for step in range(104)]
+    assert rates[:5] == [0.5, 1.0, 1.5, 2.0, 2.0]
+    assert rates[54] == pytest.approx(1.0) and 0 < rates[-1] < 1e-3
+    assert learning_rate(0, 1, 2.0, 0.0) == learning_rate(0, 1, 2.0, 1.0) == 2.0
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    trainer = Trainer(plan_with(packs=4))
+    return [trainer(UNEVEN) for _ in range(2)], trainer.arrays()
+
+
+@pytest.mark.parametrize("devices", [2, 3, 4, 8])
+def test_devices_accumulation_and_empty_packs_give_the_same_update(on_one_device, devices):
+    empties = -4 % devices  # with 3 and 8 devices, some have no anchor at all
+    trainer = Trainer(plan_with(packs=4 + empties), devices)
+    metrics = [trainer(UNEVEN + [EMPTY] * empties) for _ in range(2)]
+    assert_close(metrics, on_one_device[0], 1e-5)
+    assert_close(trainer.arrays(), on_one_device[1], 1e-4)
+
+
+def test_a_pack_without_anchors_adds_nothing():
+    weights, prompt_only = random_weights(SPEC), random_pack(PLAN, 5, prompt=99)
+    both = gradients(plan_with(packs=2), weights, [UNEVEN[0], prompt_only])
+    assert_close(both, gradients(PLAN, weights, UNEVEN[:1]), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "pack", [EMPTY, (UNEVEN[0][0] * np.nan, *UNEVEN[0][1:])], ids=["empty", "NaN"]
+)
+def test_an_empty_or_broken_step_changes_nothing(pack):
+    trainer = Trainer(plan_with(optimizer=AdamW(weight_decay=0.1, clip=0.5)))
+    assert trainer(UNEVEN[:1]).applied
+    before = trainer.arrays()
+    metrics = trainer([pack])
+    assert not metrics.applied and np.isfinite(metrics.grad_norm) == (pack is EMPTY)
+    assert_equal(trainer.arrays(), before)
+
+
+def test_in_bf16_small_updates_reach_float32_masters():
+    plan, start = plan_with(precision="bf16"), random_weights(SPEC)
+    start = {name: w if w.ndim == 2 else np.ones_like(w) for name, w in start.items()}
+    trainer = Trainer(plan, weights=start)
+    for n in range(20):
+        if n == 10:
+            trainer = Trainer(plan, saved=trainer.arrays())
+        trainer([random_pack(plan, n)], rate=1e-4)
+    weights, masters, (count, *moments) = trainer.state
+    assert count == 20
+    assert {x.dtype for x in jax.tree.leaves((masters, moments))} == {np.dtype("float32")}
+    assert_equal(weights, {name: w.astype(jnp.bfloat16) for name, w in masters.items()})
+    assert all((masters[name] != 1).all() for name, w in start.items() if w.ndim == 1)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.05), ("fp8", 0.45)])
+def test_lower_precisions_follow_float32(precision, tolerance):
+    weights = random_weights(SPEC)
+    flat = [
+        np.concatenate(
+            [np.float32(g).ravel() for g in gradients(plan, weights, UNEVEN[:1])[1].values()]
+        )
+        for plan in (plan_with(precision=precision), PLAN)
+    ]
+    assert_close(*flat, tolerance)
+
+
+def test_the_step_donates_its_state_and_refuses_other_shapes():
+    trainer = Trainer(plan_with(packs=4))
+    old = trainer.state
+    trainer(UNEVEN)
+    assert all(x.is_deleted() for x in jax.tree.leaves(old))
+    with pytest.raises(TypeError):
+        trainer(UNEVEN[:2])
+
+
+@pytest.mark.parametrize("devices", [3, 5, 7])
+def test_each_device_holds_its_share_of_masters_and_moments(devices):
+    spec = spec_with(hidden_size=4096, intermediate_size=12288, heads=32, kv_heads=8, head_dim=128)
+    weights, *split = state.abstract_state(
+        spec, jnp.bfloat16, sharding.make_mesh(jax.devices()[:devices])
+    )
+    held = sum(np.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(split))
+    assert held <= 1.01 / devices * 3 * sum(w.size for w in weights.values())
+
+
+def test_fresh_weights_do_not_depend_on_the_devices():
+    def fresh(devices, seed):
+        mesh = sharding.make_mesh(jax.devices()[:devices])
+        masters = state.random_masters(SPEC, seed, mesh)
+        return state.state_to_host(state.new_state(SPEC, np.float32, mesh, masters))["weights"]
+
+    weights = fresh(1, 0)
+    assert_equal(fresh(3, 0), weights)
+    assert np.std(weights["fc.weight"]) == pytest.approx(0.02, rel=0.1)
+    assert (fresh(1, 1)["fc.weight"] != weights["fc.weight"]).all()
+    assert (weights["layers.0.mlp.up_proj.weight"] != weights["layers.1.mlp.up_proj.weight"]).all()
