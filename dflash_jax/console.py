@@ -54,7 +54,7 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress(
-    task: str, total: float, done: float = 0, plain: bool = True
+    task: str, total: float, done: int = 0, plain: bool = True
 ) -> Iterator[Callable[[float], None]]:
     """Yields `advance(amount)`. A terminal gets a bar, and a pipe a rare line if `plain`."""
     columns = TextColumn(task, markup=False), BarColumn(), TaskProgressColumn()

@@ -133,7 +133,7 @@ def _read_config(name: str) -> Settings:
 
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         if name in _SECTIONS and isinstance(value, dict):
             flat |= {f"{name}.{key}": item for key, item in value.items()}

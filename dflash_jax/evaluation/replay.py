@@ -22,7 +22,7 @@ from dflash_jax.kernels.attention import Backend
 from dflash_jax.kernels.vocabulary import greedy_tokens
 
 # (features, tokens, positions, anchors) -> the drafted tokens of slots 1 and up
-Draft = Callable[[Any, Any, Any, Any], Int[Array, "A B-1"]]
+Draft = Callable[..., Int[Array, "A B-1"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Replay:
             at = np.flatnonzero(pack.supervised).astype(np.int32)
             if not len(at):
                 continue
-            inputs = jax.device_put((features, pack.tokens, pack.positions), device)
+            inputs = jax.device_put([features, pack.tokens, pack.positions], device)
             padded = np.pad(at, (0, -len(at) % anchors), constant_values=len(pack.tokens))
             chunks = [draft(*inputs, chunk) for chunk in padded.reshape(-1, anchors)]
             drafts = np.concatenate(jax.device_get(chunks))

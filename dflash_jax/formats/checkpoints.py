@@ -7,7 +7,7 @@ STEP/record.json  format version, the drafter's config.json, and where the run s
 
 import contextlib
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,36 +33,45 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdigit())
 
 
-def _alone() -> Any:
-    """Arrays come and go through the host, so Orbax need not wait for other processes."""
-    me = jax.process_index()
-    context = ocp.Context()
-    if jax.process_count() > 1:
-        context.multiprocessing.primary_host = me
-        context.multiprocessing.active_processes = {me}
-    return context
-
-
-def write_checkpoint(
+def begin_checkpoint(
     path: Path, spec: DrafterSpec, arrays: dict[str, Any], record: dict[str, Any]
-) -> None:
-    """`path` appears only when it is whole."""
+) -> Callable[[], None]:
+    """Start to write, and return the call that finishes. `path` appears only when it is whole.
+
+    With several processes all must call both, and this one in step with their other collectives,
+    since Orbax runs some of its own. The first process does the writing.
+    """
     partial = path.with_name(f".{path.name}.partial").absolute()
-    for stale in path.parent.glob(".*.partial*"):
-        shutil.rmtree(stale, ignore_errors=True)
-    try:
-        with _alone():
-            ocp.save_checkpointables(partial, arrays)
-        fields = {"format_version": FORMAT_VERSION, "drafter": config_of(spec, "float32")}
-        write_json(partial / RECORD, fields | record)
-        partial.rename(path)
-    except Exception as error:  # tensorstore reports a full disk as a ValueError
-        for failed in path.parent.glob(".*.partial*"):
-            shutil.rmtree(failed, ignore_errors=True)
-        raise OSError(
-            f"Cannot write the checkpoint {path}: {first_line(error)}. Earlier ones are intact; "
-            "make room on the disk and run the same command again."
-        ) from error
+    writes = jax.process_index() == 0
+
+    def clear() -> None:
+        for stale in path.parent.glob(".*.partial*") if writes else ():
+            shutil.rmtree(stale, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def explained() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # tensorstore reports a full disk as a ValueError
+            clear()
+            raise OSError(
+                f"Cannot write the checkpoint {path}: {first_line(error)}. Earlier ones are "
+                "intact; make room on the disk and run the same command again."
+            ) from error
+
+    def finish() -> None:
+        with explained():
+            saving.result()
+            if writes:
+                fields = {"format_version": FORMAT_VERSION, "drafter": config_of(spec, "float32")}
+                write_json(partial / RECORD, fields | record)
+                partial.rename(path)
+
+    with explained():
+        clear()
+        path.parent.mkdir(exist_ok=True)
+        saving = ocp.save_checkpointables_async(partial, arrays)
+    return finish
 
 
 def read_record(path: Path) -> dict[str, Any]:
@@ -90,8 +99,7 @@ def read_checkpoint(path: Path, parts: Sequence[str]) -> tuple[DrafterSpec, dict
     """The drafter's spec and the named parts, as numpy arrays."""
     spec = _spec(path)
     try:
-        with _alone():
-            arrays = ocp.load_checkpointables(path.absolute(), dict.fromkeys(parts))
+        arrays = ocp.load_checkpointables(path.absolute(), dict.fromkeys(parts))
     except Exception as error:  # Orbax and tensorstore raise many kinds
         raise Unreadable(f"Cannot read the checkpoint {path}: {first_line(error)}.") from None
     check_weights(spec, arrays["weights"], path)

@@ -20,6 +20,7 @@ from dflash_jax.kernels.attention import Backend
 E4M3 = jnp.float8_e4m3fn
 E5M2 = jnp.float8_e5m2
 
+_GUESS_FROM = 1 << 24  # entries from which a pass to find the peak costs more than a guess
 _SAMPLE = 61  # a prime, so that the sampled rows fall on every slot of a block
 _HEADROOM = {"float8_e4m3fn": 4.0, "float8_e5m2": 64.0}  # e5m2 has range to spare
 
@@ -43,6 +44,8 @@ def scale_for(peak: Array, dtype: DTypeLike) -> Float[Array, ""]:
 
 
 def quantize(x: Float[Array, "rows columns"], dtype: DTypeLike, backend: Backend) -> Quantized:
+    if _fusable(x, backend) and x.size >= _GUESS_FROM:
+        return _quantize_results(_same, [x], dtype, backend)[0]
     scale = scale_for(jnp.abs(x).max(), dtype)
     if not _fusable(x, backend):
         values = (x.astype(jnp.float32) * (1 / scale)).astype(dtype)
@@ -82,7 +85,10 @@ def _quantize_results(
     fits = (needed <= guess).all()
     scales = jnp.where(fits, guess, needed)
     final = fp8_cast.cast(function, dtype, inputs, scales, (fits, first))
-    return [Quantized(*cast[:2], scale, backend) for cast, scale in zip(final, scales, strict=True)]
+    return [
+        Quantized(cast[0], cast[1], scale, backend)
+        for cast, scale in zip(final, scales, strict=True)
+    ]
 
 
 def product(

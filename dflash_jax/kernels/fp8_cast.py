@@ -1,6 +1,7 @@
 """The Pallas Triton kernel that writes a matrix in fp8, in both layouts, from one read."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -41,17 +42,21 @@ def cast(
             values_ref, transposed_ref, peaks_ref = outputs[3 * n : 3 * n + 3]
             values = (result * (1 / scales_ref[n])).astype(dtype)
             values_ref[down, across], transposed_ref[across, down] = values, values.T
-            if len(inputs) > 1:
-                peaks_ref[tile] = jnp.abs(result).max()
+            peaks_ref[tile] = jnp.abs(result).max()
+
+    # Fewer, longer programs make the launch that is usually empty cheaper.
+    each = 1 if earlier is None else math.gcd(grid[1], 16)
 
     def kernel(input_refs: list[Ref], scales_ref: Ref, earlier: Any, *outputs: Ref) -> None:
-        work = functools.partial(
-            write, input_refs, scales_ref, outputs, (pl.program_id(0), pl.program_id(1))
-        )
+        across, first = pl.program_id(0), pl.program_id(1) * each
+
+        def work(i: Any) -> None:
+            write(input_refs, scales_ref, outputs, (across, first + i))
+
         if earlier is None:
-            work()
+            work(0)
         else:
-            pl.when(earlier[0][...] == 0)(work)
+            pl.when(earlier[0][...] == 0)(lambda: pl.loop(0, each)(work))
 
     shapes = [((rows, columns), dtype), ((columns, rows), dtype), (grid, jnp.float32)]
     outputs = [jax.ShapeDtypeStruct(*shape) for shape in shapes] * len(scales)
@@ -60,7 +65,7 @@ def cast(
         earlier = earlier[0].astype(jnp.int32), earlier[1]
         aliases = {len(inputs) + 2 + n: n for n in range(len(outputs))}
     name = f"cast{function.__name__}"
-    flat = triton_call(kernel, name, outputs, grid, warps=8, aliases=aliases)(
+    flat = triton_call(kernel, name, outputs, (grid[0], grid[1] // each), warps=8, aliases=aliases)(
         inputs, scales, earlier
     )
     return list(zip(flat[::3], flat[1::3], flat[2::3], strict=True))

@@ -62,7 +62,7 @@ class _Walk(NamedTuple):
         first = self.visits.order[self.tile, div(step, self.group)] * ROWS
         return first, self.kv_head * self.group + rem(step, self.group)
 
-    def count(self, tiles: Ref) -> Array:
+    def steps(self, tiles: Ref) -> Array:
         return tiles[self.tile] * self.group
 
 
@@ -91,7 +91,7 @@ def _load(walk: _Walk, queries: _Queries, k_ref: Ref, v_ref: Ref, shared: _Scrat
         plgpu.copy_gmem_to_smem(source, shared.k.at[side], shared.kv_full)
     plgpu.copy_gmem_to_smem(v_ref.at[keys, walk.kv_head], shared.v, shared.kv_full)
 
-    @pl.loop(0, walk.count(walk.visits.total))
+    @pl.loop(0, walk.steps(walk.visits.total))
     def _(i: Array) -> None:
         stage, (first, head) = rem(i, STAGES), walk.place(i)
         rows = pl.ds(first, ROWS)
@@ -108,7 +108,7 @@ def _compute(
     dq_ref, dk_ref, dv_ref = outputs
     dtype, half, square = shared.k.dtype, shared.k.shape[-1], (ROWS, ROWS)
     mine, first_key = pl.ds(me * ROWS, ROWS), walk.tile * KEYS + me * ROWS
-    unmasked, total = walk.count(walk.visits.unmasked), walk.count(walk.visits.total)
+    unmasked, total = walk.steps(walk.visits.unmasked), walk.steps(walk.visits.total)
     plgpu.barrier_wait(shared.kv_full)
 
     def slopes(masked: bool, i: Array, scores: Ref, d_weights: Ref) -> tuple[Array, Array]:
@@ -116,7 +116,7 @@ def _compute(
         q, d_out, *offsets = (ref.at[rem(i, STAGES)] for ref in shared.stages)
         # Offsets and mask enter as the accumulators' starting values, which saves registers.
         minus_lse, minus_delta = (
-            parts.spread(plgpu.load(ref, layout=MATRIX.reduce(0)), square, 1) for ref in offsets
+            parts.spread(parts.load(ref, layout=MATRIX.reduce(0)), square, 1) for ref in offsets
         )
         if masked:
             minus_lse = parts.hide(minus_lse, ranges, walk.place(i)[0], first_key, key_axis=0)

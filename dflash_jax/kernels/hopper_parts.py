@@ -20,6 +20,7 @@ LOADER = 2  # the warpgroups before it compute
 LOADER_REGISTERS, COMPUTE_REGISTERS = 24, 240
 
 MATRIX = plgpu.Layout.WGMMA
+load: Any = plgpu.load  # as of jax 0.11, which dropped a required argument
 
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike, columns: int = 64) -> Any:
@@ -64,7 +65,7 @@ def hide(
     index = (first_key >= ranges.context).astype(jnp.int32), pl.ds(first_query, ROWS)
 
     def bound(ref: Ref) -> Array:
-        values = plgpu.load(ref.at[index], layout=MATRIX.reduce(key_axis), optimized=False)
+        values = load(ref.at[index], layout=MATRIX.reduce(key_axis), optimized=False)
         return spread(values, scores.shape, 1 - key_axis)
 
     scores = jnp.where(bound(ranges.start) <= keys, scores, -jnp.inf)

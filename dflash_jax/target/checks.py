@@ -82,8 +82,8 @@ def choose_extractor(
         log.info("target: documents cannot be packed, since %s", reason)
         try:
             probe.check(bucketed := Bucketed(target, taps))
-        except CannotPack as problem:
-            raise UserError(f"Cannot train for {target.info.name}: {problem}.") from None
+        except CannotPack as fault:
+            raise UserError(f"Cannot train for {target.info.name}: {fault}.") from None
         return bucketed
     graphable = target.device.type == "cuda" and not target.spread  # a graph holds one GPU
     if not (graphable if compiled is None else compiled):

@@ -113,7 +113,7 @@ def _check_one_cuda_family() -> None:
 
 def keep_compiled_programs() -> None:
     """Turn on JAX's persistent cache, unless the user has chosen a place for it."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "dflash_jax" / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

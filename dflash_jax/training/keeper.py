@@ -1,6 +1,7 @@
 """What a run keeps: checkpoints, and an export of its best drafter, written in the background."""
 
 import concurrent.futures
+import functools
 import shutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from dflash_jax.errors import UserError
 from dflash_jax.formats import checkpoints
 from dflash_jax.formats.engine import read_notes, write_export
 from dflash_jax.training import sharding
+from dflash_jax.training.cluster import Cluster
 from dflash_jax.training.folder import RunFolder
 from dflash_jax.training.state import State, state_to_host
 
@@ -47,7 +49,7 @@ def read_newest(folder: RunFolder) -> Saved | None:
 class Keeper:
     """`identity` goes into every checkpoint; `embedding` is as `write_export` takes it.
 
-    Every process helps to gather a checkpoint, and only the one that `writes` touches the folder.
+    Every process helps to gather a checkpoint, and only the leader touches the folder.
     """
 
     def __init__(
@@ -58,16 +60,16 @@ class Keeper:
         keep: int,
         resumed_at: int | None,
         embedding: np.ndarray | None,
-        writes: bool,
+        team: Cluster,
     ) -> None:
         self._folder, self._spec, self._identity = folder, spec, identity
-        self._keep, self._embedding, self._is_writer = keep, embedding, writes
+        self._keep, self._embedding, self._team = keep, embedding, team
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "keeper")
         self._writes: list[concurrent.futures.Future[None]] = []
         self._saving: concurrent.futures.Future[None] | None = None
         self.saved_at = resumed_at
         self.best: Best | None = None
-        if resumed_at is not None and writes:
+        if resumed_at is not None and team.leads:
             self._set_aside_after(resumed_at)
             notes = read_notes(folder.export) if folder.export.exists() else {}
             if notes.get("evaluation") == identity["evaluation"] and "accept_length" in notes:
@@ -102,18 +104,22 @@ class Keeper:
         folder = self._folder.checkpoints
         arrays, best = state_to_host(state), self.best.step if self.best else None
 
-        def write() -> None:
-            folder.mkdir(exist_ok=True)
-            checkpoints.write_checkpoint(folder / str(step), self._spec, arrays, record)
-            checkpoints.prune(folder, self._keep, best)
+        begin = functools.partial(
+            checkpoints.begin_checkpoint, folder / str(step), self._spec, arrays, record
+        )
+        begun = begin() if self._team.processes > 1 else None
 
-        self._later(write)
-        self._saving = self._writes[-1] if self._writes else None
+        def write() -> None:
+            (begun or begin())()
+            if self._team.leads:
+                checkpoints.prune(folder, self._keep, best)
+
+        self._saving = self._later(write)
         self.saved_at = step
 
-    def _later(self, function: Callable[..., None], *args: Any) -> None:
-        if self._is_writer:
-            self._writes.append(self._thread.submit(function, *args))
+    def _later(self, function: Callable[..., None], *args: Any) -> concurrent.futures.Future[None]:
+        self._writes.append(self._thread.submit(function, *args))
+        return self._writes[-1]
 
     def check(self, block: bool = False) -> None:
         """Raise what a finished write raised."""

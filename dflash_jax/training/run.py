@@ -110,7 +110,7 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
             config.train.keep_checkpoints,
             resumed_at,
             scaled,
-            team.leads,
+            team,
         )
         stack.callback(keeper.close)
         metrics = None

@@ -45,7 +45,7 @@ def test_two_processes_stop_together_resume_and_equal_one(tiny, tmp_path):
     with processes(2, words) as team:
         until_training(team, tmp_path / "two")
         team[1].terminate()
-        assert [process.wait(120) for process in team] == [143, 143]
+        assert [process.wait(60) for process in team] == [143, 143]
     assert "stopped at step" in (tmp_path / "two" / "train.log").read_text()
     with processes(2, words, ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID")) as team:
         assert [process.wait(180) for process in team] == [0, 0]
