@@ -46,7 +46,8 @@ def gradient_cosines(folder: Path, trained: Any) -> dict[str, float]:
     from dflash_jax.training import sharding, state, step
 
     device, mesh = jax.devices()[0], sharding.make_mesh(jax.devices()[:1])
-    target = Target.load(read_target(str(folder / "model"), False), [0], "bf16")
+    gpus = [0] if device.platform == "gpu" else []
+    target = Target.load(read_target(str(folder / "model"), False), gpus, "bf16")
     trained()
     spec, weights = read_drafter(str(folder / "bf16"))
     store = TokenStore(folder / "bf16" / "tokens")
@@ -87,7 +88,7 @@ def gradient_cosines(folder: Path, trained: Any) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1200)
     args = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     runs = {name: start_training(args.folder, name, args.steps) for name in RUNS}

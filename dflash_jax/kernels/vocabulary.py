@@ -92,3 +92,30 @@ def _backward(backend: Backend, slope: Array, cotangents: Any) -> tuple[Array, N
 
 
 cross_entropy.defvjp(_forward, _backward)
+
+
+@jax.custom_vjp
+def kl_divergence(
+    hidden: Float[Array, "rows H"], head: Float[Array, "V H"], teacher: Float[Array, "rows H"]
+) -> Float[Array, " rows"]:
+    """KL(p‖q) of each row, for p from the teacher's states and q from `hidden`, which alone gets a
+    gradient.
+    """
+    return _kl_forward(hidden, head, teacher)[0]
+
+
+def _kl_forward(hidden: Array, head: Array, teacher: Array) -> tuple[Array, Array]:
+    def chunk(hidden: Array, teacher: Array) -> tuple[Array, Array]:
+        # The gradient is q - p. Both stay in float32 from the logits on: a good drafter's differ
+        # from the teacher's by less than bf16 can tell.
+        log_q, log_p = (
+            jax.nn.log_softmax(einsum("rh,vh->rv", x, head, jnp.float32)) for x in (hidden, teacher)
+        )
+        p = jnp.exp(log_p)
+        slope = einsum("rv,vh->rh", (jnp.exp(log_q) - p).astype(head.dtype), head)
+        return (p * (log_p - log_q)).sum(-1), slope.astype(hidden.dtype)
+
+    return _by_chunks(chunk, head, hidden, teacher)
+
+
+kl_divergence.defvjp(_kl_forward, lambda slope, d_loss: _backward("xla", slope, [d_loss]))

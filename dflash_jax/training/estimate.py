@@ -10,7 +10,7 @@ from dflash_jax.training.step import StepPlan
 
 # Shares of a card's peak, as measured on an H100: the drafter apart from its optimizer, and a
 # compiled dense target.
-_DRAFTER_SHARE = {"bf16": 0.63, "fp8": 0.48, "fp32": 0.05}
+_DRAFTER_SHARE = {"bf16": 0.63, "fp8": 0.48, "fp32": 0.05}  # fp32 is a guess
 _TARGET_SHARE = 0.56
 _OPTIMIZER_BYTES = 28  # moved per weight
 _LINK_SHARE = 0.75  # of a link's rate, assumed for collectives

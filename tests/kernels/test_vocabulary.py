@@ -77,3 +77,18 @@ def test_hopeless_labels_do_not_overflow(backend):
     expected = reference(hidden, head, labels, weights)
     assert expected[0].max() > 200
     assert_close(ours(hidden, jnp.array(head), labels, weights, backend), expected, 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_the_kl_gradient_of_nearly_equal_logits_is_within_1_percent(monkeypatch, dtype):
+    monkeypatch.setattr(vocabulary, "CHUNK_LOGITS", 20_000)
+    teacher, head, _ = problem(16, 4096, 64, dtype)
+    hidden = teacher.copy()
+    hidden[:, 0] = (np.float32(teacher[:, 0]) + 0.04).astype(dtype)  # logits move by about 0.01
+    logits = [np.float64(x) @ np.float64(head).T for x in (hidden, teacher)]
+    q, p = (np.exp(x) / np.exp(x).sum(1, keepdims=True) for x in logits)
+    loss, (gradient,) = with_gradients(
+        lambda x: vocabulary.kl_divergence(x, head, teacher), np.ones(16, np.float32), hidden
+    )
+    assert_close(gradient, (q - p) @ np.float64(head), 1e-2)
+    np.testing.assert_allclose(loss, (p * np.log(p / q)).sum(1), atol=2e-6)

@@ -163,3 +163,12 @@ def test_plan_finds_the_best_split_from_configs_alone(tiny, qwen3_8b):
     assert result["best"]["tokens_per_s"] == max(s["tokens_per_s"] for s in result["splits"])
     assert "Fastest: --target-gpus 0," in plan(tiny, qwen3_8b, "--gpus", 8)
     assert "Nothing fits" in plan(tiny, qwen3_8b, "train.anchors=16384")
+
+
+@pytest.mark.parametrize(
+    ("words", "measured_gib"),
+    [([], 22.8), (["data.pack_tokens=32768"], 25.1), (["train.precision=fp8"], 21.5)],
+)
+def test_planned_memory_is_what_an_h100_showed(tiny, qwen3_8b, words, measured_gib):
+    result = json.loads(plan(tiny, qwen3_8b, "--json", *words))
+    assert result["run"]["step_gib"] == pytest.approx(measured_gib, rel=0.15)
