@@ -8,6 +8,7 @@ with another. Then compares fp8's gradient with bf16's on real packs, before and
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import subprocess
@@ -55,6 +56,7 @@ def gradient_cosines(folder: Path, trained: Any) -> dict[str, float]:
     backend = choose_backend("auto", device, spec.head_dim, jnp.bfloat16)
     plan = step.StepPlan(spec, 1, stream.size, 512, 7.0, "bf16", backend)
 
+    @functools.cache
     def batch(n: int) -> Any:
         pack = stream[n]
         features = Packed(target, spec.target_layers)(pack.tokens, pack.positions)

@@ -17,7 +17,7 @@ def messages_of(row: Any) -> list[Message]:
 
 
 def _message(message: Any) -> Message:
-    role = str(message.get("role")).lower() if isinstance(message, dict) else None
+    role = str(message.get("role")).strip().lower() if isinstance(message, dict) else None
     if role not in _ROLES:
         raise BadRow("bad_message", f"a message's role must be one of {', '.join(_ROLES)}")
     if not isinstance(message.get("content"), str):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 import transformers
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_jax.console import progress
 from dflash_jax.target.model import Target
@@ -27,9 +26,7 @@ def answer(
     def room(i: int) -> int:
         return min(max_new_tokens, max_length - len(prompts[i]))
 
-    # cuDNN's attention plans anew for every length, which takes longer than the token itself.
-    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with sdpa_kernel(kernels), progress("Answering prompts", len(prompts)) as advance:
+    with progress("Answering prompts", len(prompts)) as advance:
         while waiting:
             width, limit = len(prompts[waiting[0]]), room(waiting[0])
             rows = max(1, min(_BATCH_ROWS, _BATCH_TOKENS // (width + limit)))

@@ -31,6 +31,9 @@ class Target:
     @classmethod
     def load(cls, info: TargetInfo, gpus: Sequence[int], dtype: str) -> "Target":
         """On the CPU if `gpus` is empty. Over several, the layers are shared out evenly."""
+        # cuDNN's attention plans anew for each length, of an answer or of a document, and that
+        # takes far longer than the attention itself.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         where: dict[str, Any] = {"device_map": {"": gpus[0] if gpus else "cpu"}}
         if len(gpus) > 1:
             room = {gpu: int(0.9 * torch.cuda.mem_get_info(gpu)[0]) for gpu in gpus}

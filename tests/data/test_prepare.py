@@ -82,7 +82,7 @@ def test_truncation_is_reported(path, caplog):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_a_file_as_people_save_it_gives_the_same_tokens(path, encoding):
     clean = np.array(prepare(write_rows(path, [chat("é\u2028", "中"), chat("b", "c")])).tokens)
-    text = path.read_text().replace("\n", "\r\n \r\n").replace('"user"', '"User"')
+    text = path.read_text().replace("\n", "\r\n \r\n").replace('"user"', '" User"')
     path.write_bytes(text.encode(encoding))
     np.testing.assert_array_equal(prepare(path).tokens, clean)
 
