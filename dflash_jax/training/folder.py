@@ -73,14 +73,15 @@ class RunFolder:
         if not self.has_checkpoint():
             return settings.build(given)
         stored = self.stored_settings()
-        given = {key: value for key, value in given.items() if value is not None}
-        for key, value in given.items():
-            if settings.KEYS[key].metadata["fixed"] and value != stored.get(key):
+        fixed = {key for key in given if settings.KEYS[key].metadata["fixed"]}
+        for key in sorted(fixed):
+            if (value := given[key]) not in (None, stored.get(key)):
                 raise UserError(
                     f"{key} is {stored.get(key)} in the run {self.path} and cannot become {value}. "
                     "Leave it out, or name another --out."
                 )
-        return settings.build(settings.overlay(stored, given))
+        free = {key: value for key, value in given.items() if key not in fixed}
+        return settings.build(settings.overlay(stored, free))
 
     def write_config(self, config: Config) -> None:
         versions = {name: importlib.metadata.version(name) for name in _PACKAGES}

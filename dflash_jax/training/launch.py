@@ -74,6 +74,8 @@ def _recording_failure(file: IO[str]) -> Iterator[None]:
         yield
     except (UserError, OSError) as error:
         log.error("%s", error)
+        if isinstance(error, OSError):
+            dump_stacks(file)
         raise
     except Exception as error:
         log.exception("the run failed")

@@ -124,6 +124,14 @@ def test_another_shape_data_or_target_is_refused_by_name(tiny, copy, tmp_path):
     assert snapshot(copy) == before
 
 
+def test_a_run_from_gpus_resumes_without_them(tiny, copy):
+    config = copy / "config.yaml"
+    config.write_text(config.read_text().replace("gpus: null", "gpus: [3]"))
+    assert "Cannot use GPUs" in refusal("train", "--out", copy)
+    unset = "target.gpus=null", "train.gpus=null", "drafter.block_size=null"
+    assert commands.invoke("train", "--out", copy, *unset).exit_code == 0
+
+
 def test_two_runs_cannot_share_a_folder(tiny, copy):
     with RunFolder(str(copy)).locked():
         assert "Another run is using" in refusal("train", *arguments(tiny, copy, TEN))
