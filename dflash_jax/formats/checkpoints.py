@@ -6,6 +6,8 @@ STEP/record.json  format version, the drafter's config.json, and where the run s
 """
 
 import contextlib
+import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -54,8 +56,10 @@ def begin_checkpoint(
             yield
         except Exception as error:  # tensorstore reports a full disk as a ValueError
             clear()
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(code[1])) if code else first_line(error)
             raise OSError(
-                f"Cannot write the checkpoint {path}: {first_line(error)}. Earlier ones are "
+                f"Cannot write the checkpoint {path}: {cause}. Earlier ones are "
                 "intact; make room on the disk and run the same command again."
             ) from error
 

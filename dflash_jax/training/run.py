@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import logging
 import time
 import uuid
 
@@ -38,6 +39,8 @@ from dflash_jax.training.wiring import (
 
 def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -> int:
     """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
+    # Orbax logs a traceback for every array that it fails on, before it raises the error itself.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
     saved = read_newest(folder)
     record = saved.record if saved else {}
     setup, corpus = open_corpus(setup, folder, record.get("data"))

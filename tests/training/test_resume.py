@@ -1,6 +1,7 @@
 import glob
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -153,13 +154,16 @@ def test_an_unreadable_newest_checkpoint_gives_way_to_the_one_before(tiny, copy,
     assert (copy / "checkpoints" / "10.unreadable").is_dir()
 
 
-def test_a_failed_write_ends_the_run_and_loses_nothing_older(tiny, copy, whole, monkeypatch):
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(checkpoints, "write_json", full)
-    line = refusal("train", *arguments(tiny, copy, TEN | {"train.steps": 16}))
-    assert "No space left" in line and line in (copy / "train.log").read_text()
+def test_a_failed_write_ends_the_run_and_loses_nothing_older(tiny, copy, whole):
+    limited = ["bash", "-c", 'ulimit -f 32 && exec "$@"', "bash"]
+    command = commands.command(tiny, copy, TEN | {"train.steps": 16})
+    run = subprocess.run([*limited, *command], capture_output=True, text=True)
+    # tensorstore's own threads may print about the writes that Orbax abandoned.
+    assert run.returncode == 1 and not re.search(
+        r'File ".*/orbax/.*py"|/training/\w+\.py', run.stderr
+    )
+    line = re.search(r"error: Cannot write the checkpoint .*", run.stderr)[0]
+    assert "checkpoints/15: File too large" in line and line in (copy / "train.log").read_text()
     assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["10", "5"]
     assert_equal(saved(copy, 10), saved(whole, 10))
 
