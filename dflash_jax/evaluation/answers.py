@@ -15,7 +15,7 @@ def cached_answers(
     folder: Path, target: Target, prompts: Sequence[list[int]], max_new_tokens: int, max_length: int
 ) -> list[list[int]]:
     limits = max_new_tokens, max_length, sorted(target.info.stop_tokens)
-    path = folder / f"{digest(target.fingerprint(), str(target.dtype), prompts, limits)[:16]}.json"
+    path = folder / f"{digest(target.fingerprint, str(target.dtype), prompts, limits)[:16]}.json"
     if path.exists():
         record = read_json(path)
         check_version(record.get("format_version"), FORMAT_VERSION, path)

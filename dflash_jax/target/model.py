@@ -1,6 +1,7 @@
 """The frozen target on one device, and the parts of it that a drafter uses."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -66,6 +67,7 @@ class Target:
     def spread(self) -> bool:
         return len({weight.device for weight in self.model.parameters()}) > 1
 
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Knows the model by a sample of every tensor, wherever it lies and in either precision."""
         flat = [weight.detach().flatten() for _, weight in sorted(self.model.named_parameters())]

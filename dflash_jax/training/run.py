@@ -70,7 +70,7 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
         ]
         loaded, target = time.monotonic(), targets[0]
         identity = {
-            "target": target.fingerprint(),
+            "target": target.fingerprint,
             "data": corpus.store.fingerprint,
             "evaluation": digest(corpus.prompts, config.data.eval_tokens),
             "wandb_id": record.get("wandb_id") or uuid.uuid4().hex[:12],

@@ -32,7 +32,7 @@ def feature_sources(
     if not wanted:
         return [functools.partial(lambda e, p: e(p.tokens, p.positions), e) for e in extractors]
     home = folder.path / "features" if wanted is True else Path(wanted).expanduser()
-    key = digest(target.fingerprint(), target.dtype, spec.target_layers, corpus.store.fingerprint)
+    key = digest(target.fingerprint, target.dtype, spec.target_layers, corpus.store.fingerprint)
     cache = FeatureCache(home / key[:16], corpus.store, spec.feature_size, target.dtype)
     cache.fill(extractors, setup.plan.tokens)
     return [cache.features]
