@@ -9,12 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dflash_jax.formats.load import load_drafter
+    from dflash_jax.inspection import inspect_step
     from dflash_jax.kernels.layout import BlockLayout
 
 __version__ = "0.1.0"
-__all__ = ["BlockLayout", "load_drafter"]
+__all__ = ["BlockLayout", "inspect_step", "load_drafter"]
 
-_HOMES = {"BlockLayout": "kernels.layout", "load_drafter": "formats.load"}
+_HOMES = {
+    "BlockLayout": "kernels.layout",
+    "inspect_step": "inspection",
+    "load_drafter": "formats.load",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any, Literal
 
+Term = Literal["ce", "kl", "reverse_kl", "js", "tv", "nla", "lk"]
+
 
 def _key(default: Any, meaning: str, *, fixed: bool = False, **bounds: float) -> Any:
     """`fixed` keys cannot change on resume. Bounds are `least`, `above` and `most`."""
     metadata = {"meaning": meaning, "fixed": fixed, **bounds}
-    if isinstance(default, dict):
-        return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -32,8 +32,17 @@ class TargetConfig:
 
 @dataclasses.dataclass(frozen=True)
 class DataConfig:
-    path: str = _key("", "The chats to train on.")
-    eval_path: str | None = _key(None, "Chats or prompts to evaluate on. Default: held-out chats.")
+    path: str | list[str] = _key("", "The rows to train on: files, folders, globs or hub ids.")
+    weights: list[float] | None = _key(
+        None,
+        "Each source's share of an epoch's tokens. Default: every row once.",
+        fixed=True,
+        above=0,
+    )
+    max_rows: int | None = _key(None, "Use a seeded sample of this many rows.", fixed=True, least=1)
+    eval_path: str | list[str] | None = _key(
+        None, "Chats or prompts to evaluate on. Default: held-out chats."
+    )
     max_length: int | None = _key(
         None,
         "Longer chats are cut. Default: pack_tokens, or the target's limit if lower.",
@@ -67,10 +76,16 @@ class DataConfig:
 
 @dataclasses.dataclass(frozen=True)
 class DrafterConfig:
-    kind: Literal["dflash"] = _key("dflash", "The drafter's architecture.", fixed=True)
+    kind: Literal["dflash", "dflash2", "dspark"] | None = _key(
+        None, "The drafter's architecture. Default: dflash.", fixed=True
+    )
     layers: int | None = _key(None, "Depth. Default: 5.", fixed=True, least=1, most=64)
     block_size: int | None = _key(
-        None, "Slots in a block, the anchor's included. Default: 16.", fixed=True, least=2, most=256
+        None,
+        "Slots in a block, the anchor's included. Default: 16; 7 for dspark.",
+        fixed=True,
+        least=2,
+        most=256,
     )
     target_layers: list[int] | None = _key(
         None, "Zero-based target layers to read. Default: one per drafter layer.", fixed=True
@@ -96,6 +111,12 @@ class DrafterConfig:
     rope_theta: float | None = _key(
         None, "RoPE base. Default: from the target.", fixed=True, above=0
     )
+    vocabulary: int | None = _key(
+        None,
+        "Draft only this many of the data's commonest tokens. Only vLLM serves that.",
+        fixed=True,
+        least=2,
+    )
     init_from: str | None = _key(
         None, "A drafter to start from: a run, checkpoint, export or hub id.", fixed=True
     )
@@ -103,8 +124,16 @@ class DrafterConfig:
 
 @dataclasses.dataclass(frozen=True)
 class LossConfig:
-    terms: dict[Literal["ce"], float] = _key({"ce": 1.0}, "Weight of each loss term.", above=0)
-    weighting: Literal["decay"] = _key("decay", "How the slots of a block are weighted.")
+    terms: dict[Term, float] | None = _key(None, "Weight of each loss term. Default: ce.", above=0)
+    labels: Literal["data", "target"] = _key(
+        "data", "The labels of ce: the data's tokens, or the target's top ones."
+    )
+    weighting: Literal["decay", "dpace"] | None = _key(
+        None, "How the slots of a block are weighted. Default: decay."
+    )
+    vocabulary: Literal["all", "seen"] = _key(
+        "all", "The tokens that the softmax runs over: all, or those in the data."
+    )
     gamma: float | None = _key(
         None, "Slot k weighs exp(-(k-1)/gamma). Default: 4, 5, 7 for blocks of 8, 10, 16.", above=0
     )
@@ -112,9 +141,11 @@ class LossConfig:
 
 @dataclasses.dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["adamw"] = _key("adamw", "The optimizer.", fixed=True)
+    name: Literal["adamw", "muon"] = _key("adamw", "The optimizer.", fixed=True)
     lr: float = _key(6e-4, "Peak learning rate.", above=0)
-    schedule: Literal["cosine"] = _key("cosine", "How the rate falls after the warm-up.")
+    schedule: Literal["cosine", "linear", "wsd"] = _key(
+        "cosine", "How the rate falls after the warm-up."
+    )
     warmup: float = _key(0.04, "Share of the steps over which the rate rises.", least=0, most=1)
     weight_decay: float = _key(0.0, "Decoupled weight decay, on matrices only.", least=0)
     clip: float = _key(1.0, "Largest gradient norm; 0 turns clipping off.", least=0)
@@ -141,6 +172,9 @@ class TrainConfig:
     seed: int = _key(0, "Seeds weights, packs and anchors.", fixed=True, least=0, most=2**32 - 1)
     log_every: int = _key(10, "Steps between log lines.", least=1)
     eval_every: int = _key(1000, "Steps between evaluations, beside the first and last.", least=1)
+    tree_budgets: list[int] | None = _key(
+        None, "Also evaluate draft trees of these many nodes.", least=1, most=4096
+    )
     save_every: int = _key(1000, "Steps between checkpoints, beside the last.", least=1)
     keep_checkpoints: int = _key(3, "Newest checkpoints to keep, beside the best.", least=1)
     stall_seconds: float = _key(
@@ -154,8 +188,26 @@ class WandbConfig:
     project: str | None = _key(None, "The project. Default: dflash-jax.")
     run_name: str | None = _key(None, "The run's name.")
     mode: Literal["online", "offline", "disabled"] | None = _key(
-        None, "Default: disabled without a project or name; else wandb's own setting."
+        None,
+        "How wandb is used. Default: disabled without a project or name, else wandb's own.",
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerateConfig:
+    server: str | None = _key(
+        None, "An OpenAI-compatible server, such as http://localhost:8000/v1. Default: in process."
+    )
+    key_variable: str = _key("OPENAI_API_KEY", "The environment variable with the server's key.")
+    temperature: float = _key(
+        0.0, "The target's sampling temperature; 0 is greedy.", least=0, most=100
+    )
+    max_new_tokens: int = _key(2048, "Longest answer.", least=1)
+    concurrency: int = _key(64, "Chats that are answered at once.", least=1, most=4096)
+    retries: int = _key(
+        8, "Further tries of a request, each after a longer wait.", least=0, most=100
+    )
+    timeout: float = _key(600.0, "Seconds to wait for one answer.", above=0, most=1e6)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,4 +219,5 @@ class Config:
     optim: OptimConfig
     train: TrainConfig
     wandb: WandbConfig
+    generate: GenerateConfig
     out: str = _key("", "The run folder.")

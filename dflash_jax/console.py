@@ -3,10 +3,11 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
 log = logging.getLogger("dflash_jax")
 
@@ -17,6 +18,15 @@ _PLAIN_INTERVAL = 30.0  # seconds between progress lines in a pipe
 def printable(text: str) -> str:
     """`text` with its control characters escaped, so that data cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def show_marked(title: str, pieces: Iterable[tuple[str, bool]]) -> None:
+    """Text with some pieces in ⟦brackets⟧, and on a terminal in green."""
+    parts = (
+        (f"⟦{printable(piece)}⟧", "green") if marked else printable(piece)
+        for piece, marked in pieces
+    )
+    _console.print(Text.assemble((f"--- {title}\n", "bold"), *parts))
 
 
 class Formatter(logging.Formatter):

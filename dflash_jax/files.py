@@ -71,6 +71,10 @@ def check_version(found: Any, known: int, path: Path) -> None:
         )
 
 
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dflash_jax"
+
+
 def digest(*parts: Any) -> str:
     """A name for JSON-like content."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

@@ -5,7 +5,9 @@ Settings travel as a flat dictionary of dotted keys that holds only what the use
 
 import contextlib
 import dataclasses
+import glob
 import math
+import os
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -40,7 +42,7 @@ def gather(words: Iterable[str], flags: Mapping[str, Any]) -> Settings:
     files, pairs = [], {}
     for word in words:
         key, equals, value = word.partition("=")
-        if equals and not Path(word).is_file():
+        if equals and not os.path.isfile(word):
             pairs[key.strip()] = value
         else:
             files.append(word)
@@ -113,8 +115,8 @@ class _Loader(yaml.BaseLoader):
 
 
 def _read_config(name: str) -> Settings:
-    path = Path(name).expanduser()
-    if not path.is_file():
+    path = Path(os.path.expanduser(name))
+    if not os.path.isfile(path):
         if name not in recipes():
             raise UserError(f"No config file or recipe {name!r}. {did_you_mean(name, recipes())}")
         path = recipes()[name]
@@ -126,10 +128,21 @@ def _read_config(name: str) -> Settings:
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     for key in ("data.path", "data.eval_path"):
-        value = settings.get(key)
-        if isinstance(value, str) and not Path(value).exists() and (path.parent / value).exists():
-            settings[key] = str(path.parent / value)
+        if isinstance(value := settings.get(key), list):
+            settings[key] = [_beside(path, name) for name in value]
+        elif value:
+            settings[key] = _beside(path, value)
     return settings
+
+
+def _beside(config: Path, name: str) -> str:
+    """A data path as it stands, unless only the config's own folder has it."""
+    there = str(config.parent / name)
+    return there if _exists(there) and not _exists(name) else name
+
+
+def _exists(pattern: str) -> bool:
+    return os.path.exists(pattern) or bool(glob.glob(pattern))
 
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
@@ -210,6 +223,15 @@ def _convert_collection(value: Any, kind: Any, bounds: Mapping[str, Any]) -> Any
         _convert(name, arguments[0], {}): _convert(item, arguments[1], bounds)
         for name, item in value.items()
     }
+
+
+def choices_of(key: str) -> list[str]:
+    def within(kind: Any) -> list[str]:
+        if typing.get_origin(kind) is Literal:
+            return list(typing.get_args(kind))
+        return [choice for part in typing.get_args(kind) for choice in within(part)]
+
+    return within(KEYS[key].type)
 
 
 def _describe(kind: Any, bounds: Mapping[str, Any]) -> str:

@@ -9,6 +9,7 @@ timed; `queued_ms` keeps one step queued, as the training loop does.
 
 import argparse
 import collections
+import dataclasses
 import json
 import re
 import statistics
@@ -24,12 +25,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from workloads import WORKLOADS, Workload
 
-from dflash_jax.drafter.objective import Frozen
+from dflash_jax.drafter.objective import Frozen, Objective
 from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.drafter.variants import VARIANTS
 from dflash_jax.kernels.attention import choose_backend
 from dflash_jax.training import sharding, state
 from dflash_jax.training.flops import pack_flops
-from dflash_jax.training.step import Batch, StepPlan, compile_step, prepare_frozen
+from dflash_jax.training.optimizer import Optimizer
+from dflash_jax.training.plan import StepPlan
+from dflash_jax.training.step import Batch, compile_step, prepare_frozen
 
 # The first pattern found in a kernel's name decides its kind.
 KINDS = {
@@ -45,7 +49,7 @@ def plan_for(w: Workload, precision: str, attention: str = "auto", remat: bool =
     spec = DrafterSpec(*shape, tuple(range(w.taps)), 36, w.vocab, 0, 1e6)
     dtype = jnp.float32 if precision == "fp32" else jnp.bfloat16
     backend = choose_backend(attention, jax.devices()[0], w.head_dim, dtype)
-    return StepPlan(spec, 1, w.tokens, w.anchors, 7.0, precision, backend, remat)
+    return StepPlan(spec, 1, w.tokens, w.anchors, Objective(), precision, backend, remat)
 
 
 def random_inputs(plan: StepPlan, mesh: Mesh) -> tuple[Frozen, Callable[[int], Batch]]:
@@ -60,7 +64,7 @@ def random_inputs(plan: StepPlan, mesh: Mesh) -> tuple[Frozen, Callable[[int], B
 
     matrix = spec.vocab_size, spec.hidden_size
     embedding, head = (normal(seed, matrix, 0.02, sharding.WHOLE) for seed in (1, 2))
-    features = normal(3, (*rows, spec.feature_size), 1.0, sharding.SPLIT)
+    features = normal(3, (*rows, plan.feature_width), 1.0, sharding.SPLIT)
     tokens = np.random.default_rng(0).integers(spec.vocab_size, size=rows, dtype=np.int32)
     pack = tokens, np.ones(rows, bool), np.arange(plan.tokens, dtype=np.int32)[None]
 
@@ -95,7 +99,7 @@ def by_kind(kernels: dict[str, float]) -> dict[str, float]:
 
 def measure(plan: StepPlan, mesh: Mesh, step: Any, steps: int, kernels: bool) -> dict[str, Any]:
     frozen, batch = random_inputs(plan, mesh)
-    carried = state.new_state(plan.spec, plan.dtype, mesh, state.random_masters(plan.spec, 0, mesh))
+    carried = state.new_state(plan, mesh, state.random_masters(plan.spec, 0, mesh))
     losses: list[jax.Array] = []
     batches = [batch(n) for n in range(4 + 2 * steps + 4)]
 
@@ -112,7 +116,7 @@ def measure(plan: StepPlan, mesh: Mesh, step: Any, steps: int, kernels: bool) ->
     queued = [run(ahead=1) for _ in range(1 + steps)][1:]
     jax.block_until_ready(carried)
     median, device = statistics.median(times[4:]), mesh.devices.flat[0]
-    flops = pack_flops(plan.spec, plan.tokens, plan.anchors, np.arange(plan.tokens))
+    flops = pack_flops(plan, plan.tokens, np.arange(plan.tokens))
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     result = {
         "device": device.device_kind,
@@ -135,16 +139,29 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp8"], default="bf16")
     parser.add_argument("--attention", choices=["auto", "hopper", "triton", "xla"], default="auto")
+    parser.add_argument("--kind", choices=VARIANTS, default="dflash")
+    parser.add_argument("--terms", default="ce", help="loss terms, such as ce,kl")
+    parser.add_argument("--weighting", choices=["decay", "dpace"], default="decay")
+    parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw")
     parser.add_argument("--remat", action="store_true")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--kernels", action="store_true", help="also say where the time goes")
     args = parser.parse_args()
 
     plan = plan_for(WORKLOADS[args.workload], args.precision, args.attention, args.remat)
+    plan = dataclasses.replace(
+        plan,
+        spec=dataclasses.replace(plan.spec, variant=VARIANTS[args.kind]()),
+        objective=Objective(
+            tuple((t, 1.0) for t in args.terms.split(",")), weighting=args.weighting
+        ),
+        optimizer=Optimizer(args.optimizer),
+    )
     mesh = sharding.make_mesh(jax.devices()[:1])
     began = time.perf_counter()
     step = compile_step(plan, mesh, plan.dtype)
     names = {"trainer": "dflash_jax", "workload": args.workload}
+    names |= {name: getattr(args, name) for name in ("kind", "terms", "weighting", "optimizer")}
     compiled = {"compile_s": round(time.perf_counter() - began, 1)}
     print(json.dumps(names | measure(plan, mesh, step, args.steps, args.kernels) | compiled))
 

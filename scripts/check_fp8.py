@@ -45,16 +45,17 @@ def gradient_cosines(folder: Path, trained: Any) -> dict[str, float]:
     from dflash_jax.target.info import read_target
     from dflash_jax.target.model import Target
     from dflash_jax.training import sharding, state, step
+    from dflash_jax.training.plan import StepPlan
 
     device, mesh = jax.devices()[0], sharding.make_mesh(jax.devices()[:1])
     gpus = [0] if device.platform == "gpu" else []
     target = Target.load(read_target(str(folder / "model"), False), gpus, "bf16")
     trained()
-    spec, weights = read_drafter(str(folder / "bf16"))
+    spec, weights, _ = read_drafter(str(folder / "bf16"))
     store = TokenStore(folder / "bf16" / "tokens")
     stream = PackStream(store, np.arange(len(store.lengths)), 4096, seed=0)
     backend = choose_backend("auto", device, spec.head_dim, jnp.bfloat16)
-    plan = step.StepPlan(spec, 1, stream.size, 512, 7.0, "bf16", backend)
+    plan = StepPlan(spec, 1, stream.size, 512, precision="bf16", backend=backend)
 
     @functools.cache
     def batch(n: int) -> Any:

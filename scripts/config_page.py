@@ -3,10 +3,7 @@
 python scripts/config_page.py > docs/configuration.md
 """
 
-import dataclasses
-import json
-
-from dflash_jax import settings
+from dflash_jax.reference import described_keys
 
 HEAD = """# Configuration
 
@@ -27,14 +24,8 @@ directory, then beside the file. Lists are written `1,9,17`, and `null` restores
 
 def main() -> None:
     print(HEAD)
-    for key, field in settings.KEYS.items():
-        factory = field.default_factory
-        default = field.default if factory is dataclasses.MISSING else factory()
-        shown = (
-            "" if default is None else "required" if default == "" else f"`{json.dumps(default)}`"
-        )
-        fixed = "yes" if field.metadata["fixed"] else ""
-        print(f"| `{key}` | {shown} | {fixed} | {field.metadata['meaning']} |")
+    for key, default, fixed, meaning in described_keys():
+        print(f"| `{key}` | {default} | {'yes' if fixed else ''} | {meaning} |")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ echo "Installing into .venv (CUDA: ${cuda:-none})"
 [ "${1:-}" != --dev ] || extras="dev${extras:+,$extras}"
 .venv/bin/pip install --quiet --editable ".${extras:+[$extras]}"
 if [ "${1:-}" = --dev ]; then
-  # Only their model code is called, so their own dependencies are left out.
-  .venv/bin/pip install --quiet --no-deps dflash==0.1.0 specforge==0.2.0
+  # Only their models, losses and chat templates are used, so their own dependencies are left out.
+  .venv/bin/pip install --quiet --no-deps dflash==0.1.0 specforge==0.2.0 speculators==0.9.0 trl==1.20.0
 fi
 touch "$stamp" "$stamp${1:-}"

@@ -5,6 +5,7 @@
 Takes about a minute on an H100 and needs no network. Writes DIR/model, and DIR/chats.jsonl with the
 model's own greedy continuations of source code. The head is then widened to Qwen3's real vocabulary
 size with rows like those of its rarest tokens, so that a drafter's softmax has a real tail.
+DIR/narrow is the model before that, in which the head costs the drafter about what a real one does.
 """
 
 import argparse
@@ -129,6 +130,8 @@ def main() -> None:
     model = train_model(corpus, len(tokenizer), args.seconds, args.rows)
     tokenizer.save_pretrained(args.folder / "model")
     write_chats(args.folder / "chats.jsonl", model, tokenizer, corpus, args.chats)
+    for part in (tokenizer, model):
+        part.save_pretrained(args.folder / "narrow")
     widen(model, corpus, args.vocab)
     model.save_pretrained(args.folder / "model")
 

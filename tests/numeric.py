@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import numpy as np
+from flax import nnx
 
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.weights import weight_shapes
@@ -26,6 +27,11 @@ def random_weights(spec, seed=0):
         ).astype(np.float32)
         for name, shape in weight_shapes(spec).items()
     }
+
+
+def weights_of(drafter):
+    flat = nnx.to_flat_state(nnx.state(drafter, nnx.Param))
+    return {".".join(map(str, path)): param[...] for path, param in flat}
 
 
 def assert_close(ours, reference, tolerance):

@@ -87,9 +87,7 @@ class PackStream:
 
 
 def pack_of(store: TokenStore, documents: Sequence[int], size: int) -> Pack:
-    spans = map(store.span, documents)
-    pack = make_pack(((store.tokens[span], store.supervised[span]) for span in spans), size)
-    return pack._replace(documents=documents)
+    return make_pack(map(store.document, documents), size)._replace(documents=documents)
 
 
 @functools.lru_cache(maxsize=2)

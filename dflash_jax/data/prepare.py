@@ -1,146 +1,103 @@
-"""Building the token store from a file of chats, and accounting for every row."""
+"""Building the token store from a dataset, and reading prompts or a sample from one."""
 
 import collections
 import contextlib
-import itertools
+import dataclasses
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dflash_jax.console import log, progress
 from dflash_jax.data import store
-from dflash_jax.data.chats import messages_of
-from dflash_jax.data.rows import BadRow, content_hash, read_rows
-from dflash_jax.data.store import TokenStore
-from dflash_jax.data.template import ChatEncoder
+from dflash_jax.data.chats import example_of
+from dflash_jax.data.encoder import Document, Encoder
+from dflash_jax.data.rows import BadRow
+from dflash_jax.data.sources import Dataset
+from dflash_jax.data.store import COUNTS, TokenStore
+from dflash_jax.data.tally import Skipped
+from dflash_jax.data.workers import encode_rows
 from dflash_jax.errors import UserError
 from dflash_jax.files import digest, read_json, recover_folder, replacing_folder, write_json
 
-_SHOWN = 5
-_ALWAYS_TOLERATED = 10
 
-
-def fingerprint_of(path: Path, encoder: ChatEncoder, max_length: int) -> str:
-    return digest(content_hash(path), encoder.identity(), max_length)
+def fingerprint_of(data: Dataset, encoder: Encoder) -> str:
+    return digest(data.content_hash(), encoder.identity(), encoder.max_length)
 
 
 def open_store(
-    folder: Path,
-    fingerprint: str,
-    path: Path,
-    encoder: ChatEncoder,
-    max_length: int,
-    max_skipped: float,
+    folder: Path, fingerprint: str, data: Dataset, encoder: Encoder, max_skipped: float
 ) -> TokenStore:
-    """The store in `folder`, built first unless it holds these very chats."""
+    """The store in `folder`, built first unless it holds these very rows."""
     recover_folder(folder)
     record = folder / "store.json"
     if not record.exists() or read_json(record).get("fingerprint") != fingerprint:
         with replacing_folder(folder) as partial:
-            summary = _tokenize(partial, path, encoder, max_length)
-            _check(summary, path, max_skipped)
-            fields = {"fingerprint": fingerprint, "summary": summary}
+            fields = {"fingerprint": fingerprint, **_tokenize(partial, data, encoder, max_skipped)}
             write_json(partial / "store.json", {"format_version": store.FORMAT_VERSION, **fields})
     opened = TokenStore(folder)
-    _report(opened.summary, max_length)
-    return opened
-
-
-def _tokenize(folder: Path, path: Path, encoder: ChatEncoder, max_length: int) -> dict[str, Any]:
-    counts = dict.fromkeys(("rows", "kept", "tokens", "supervised_tokens", "truncated"), 0)
-    skipped: collections.Counter[str] = collections.Counter()
-    with store.writing(folder) as writer, progress("Tokenizing", path.stat().st_size) as advance:
-        for row in read_rows(path):
-            advance(len(row.text))
-            counts["rows"] += 1
-            try:
-                documents, truncated = _documents(row.parse(), encoder, max_length)
-            except BadRow as bad:
-                skipped[bad.reason] += 1
-                if skipped[bad.reason] <= _SHOWN:
-                    log.warning("%s: skipped (%s): %s", row.place, bad.reason, bad.detail)
-                continue
-            counts["kept"] += 1
-            counts["truncated"] += truncated
-            for tokens, supervised in documents:
-                writer.add(tokens, supervised, store.group_of(*documents[0]))
-                counts["tokens"] += len(tokens)
-                counts["supervised_tokens"] += int(supervised.sum())
-    return {**counts, "skipped": dict(skipped)}
-
-
-def _documents(
-    row: Any, encoder: ChatEncoder, max_length: int
-) -> tuple[list[tuple[np.ndarray, np.ndarray]], bool]:
-    whole = encoder.documents(messages_of(row))
-    truncated = any(len(document.tokens) > max_length for document in whole)
-    cut = [(np.array(d.tokens[:max_length]), np.array(d.supervised[:max_length])) for d in whole]
-    usable = [(tokens, mask) for tokens, mask in cut if (mask[1:] & mask[:-1]).any()]
-    if not usable and truncated:
-        raise BadRow("prompt_too_long", f"no answer starts within data.max_length={max_length}")
-    if not usable:
-        raise BadRow("no_answer", "no assistant turn with text, so no supervised token")
-    return usable, truncated
-
-
-def _reasons(summary: dict[str, Any]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in summary["skipped"].items())
-
-
-def _check(summary: dict[str, Any], path: Path, max_skipped: float) -> None:
-    rows, lost = summary["rows"], summary["rows"] - summary["kept"]
-    if not summary["kept"]:
-        raise UserError(
-            f"{path} has no supervised token ({_reasons(summary) or 'it is empty'}). Each line "
-            'must be {"messages": [...]} with an assistant turn.'
-        )
-    if lost > max(_ALWAYS_TOLERATED, max_skipped * rows):
-        raise UserError(
-            f"{lost:,} of the {rows:,} rows of {path} are unusable ({_reasons(summary)}). Mend "
-            "them, or raise data.max_skipped."
-        )
-
-
-def _report(summary: dict[str, Any], max_length: int) -> None:
+    summary = opened.summary
     log.info(
         "data: {kept:,} of {rows:,} rows, {tokens:,} tokens, {supervised_tokens:,} "
         "supervised".format_map(summary)
     )
-    if summary["skipped"]:
-        log.warning("skipped rows: %s", _reasons(summary))
-    if summary["truncated"]:
-        log.warning("%d chats were cut at data.max_length=%d", summary["truncated"], max_length)
+    Skipped(collections.Counter(summary["skipped"])).report()
+    if cut := summary["truncated"]:
+        log.warning("%d chats were cut at data.max_length=%d", cut, encoder.max_length)
+    return opened
+
+
+def _tokenize(folder: Path, data: Dataset, encoder: Encoder, max_skipped: float) -> dict[str, Any]:
+    counts, skipped, sources = dict.fromkeys(COUNTS, 0), Skipped(), [0] * len(data.sources)
+    with store.writing(folder) as write, progress("Tokenizing", data.size) as advance:
+        for part in encode_rows(data.rows(advance), encoder):
+            write(part.tokens, part.supervised, part.documents)
+            sources[part.source] += len(part.documents)
+            kept, supervised = part.rows - len(part.skipped), int(part.supervised.sum())
+            more = part.rows, kept, len(part.tokens), supervised, part.truncated
+            counts = {name: counts[name] + n for name, n in zip(COUNTS, more, strict=True)}
+            for place, bad in part.skipped:
+                skipped.add(place, bad)
+    if not counts["kept"]:
+        raise _nothing_to_learn(data, skipped)
+    skipped.check(counts["rows"], data, max_skipped)
+    return {"summary": {**counts, "skipped": dict(skipped.counts)}, "sources": sources}
+
+
+def _nothing_to_learn(data: Dataset, skipped: Skipped) -> UserError:
+    advice = 'A row is {"messages": [...]} with an assistant turn, or another form in docs/data.md.'
+    if [reason for reason, _ in skipped.counts.most_common(1)] == ["no_answer"]:
+        advice = "For bare prompts, `dflash-jax generate` has the target write the answers."
+    return UserError(f"{data} has no supervised token ({str(skipped) or 'it is empty'}). {advice}")
 
 
 def sample_documents(
-    path: Path, encoder: ChatEncoder, max_length: int, rows: int = 500
-) -> tuple[list[tuple[np.ndarray, np.ndarray]], float]:
-    """The documents of some rows from all over the file, and the share of it that they are."""
-    count = sum(1 for _ in read_rows(path))
-    sample = list(itertools.islice(read_rows(path), 0, None, max(1, count // rows)))
-    documents = []
-    for row in sample:
-        with contextlib.suppress(BadRow):
-            documents += _documents(row.parse(), encoder, max_length)[0]
-    if not documents:
-        raise UserError(f"{path} has no supervised token in the {len(sample)} rows sampled.")
-    return documents, len(sample) / count
-
-
-def read_prompts(path: Path, encoder: ChatEncoder, count: int, max_length: int) -> list[list[int]]:
-    """The opening prompts of the first `count` usable rows."""
-    prompts: list[list[int]] = []
-    for row in read_rows(path):
-        if len(prompts) == count:
-            break
+    data: Dataset, encoder: Encoder, rows: int = 500
+) -> tuple[list[Document], float]:
+    """The documents of some rows from all over the data, and the share of it that they are."""
+    count = min(data.count(), data.max_rows or 2**63)
+    documents, skipped = [], Skipped()
+    for _, row in dataclasses.replace(data, max_rows=min(rows, count)).rows():
         try:
-            prompt = encoder.first_prompt(messages_of(row.parse()))
-            if len(prompt) > max_length - 2:
-                raise BadRow("prompt_too_long", f"it leaves no room within {max_length} tokens")
-            prompts.append(prompt)
+            documents += encoder.documents(example_of(row.parse()))[0]
         except BadRow as bad:
-            log.warning("%s: skipped (%s): %s", row.place, bad.reason, bad.detail)
-    if count and not prompts:
-        raise UserError(f'{path} has no usable prompt. Each line must be {{"messages": [...]}}.')
+            skipped.counts[bad.reason] += 1
+    if not documents:
+        raise _nothing_to_learn(data, skipped)
+    return documents, min(rows, count) / count
+
+
+def read_prompts(data: Dataset, encoder: Encoder, count: int | None) -> list[list[int]]:
+    """The opening prompts of the first `count` usable rows, or of all."""
+    prompts: list[list[int]] = []
+    skipped = Skipped()
+    with contextlib.closing(data.rows()) as rows:  # type: ignore[type-var]
+        for _, row in rows:
+            if len(prompts) == count:
+                break
+            try:
+                prompts.append(encoder.first_prompt(example_of(row.parse())))
+            except BadRow as bad:
+                skipped.add(row.place, bad)
+    skipped.report()
+    if count != 0 and not prompts:
+        raise UserError(f'{data} has no usable prompt. A row is {{"prompt": "..."}}, or a chat.')
     return prompts

@@ -1,14 +1,10 @@
-"""Reading a JSONL file row by row."""
+"""One row of data, and the limits on it."""
 
-import hashlib
 import json
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from dflash_jax.errors import UserError, did_you_mean
-
 MAX_ROW_CHARACTERS = 1 << 24
+MAX_DEPTH = 100
 
 
 class BadRow(Exception):
@@ -21,46 +17,40 @@ class BadRow(Exception):
 
 class Row(NamedTuple):
     place: str  # file and line
-    text: str
+    text: str  # JSON
 
     def parse(self) -> Any:
         if len(self.text) > MAX_ROW_CHARACTERS:
             raise BadRow("too_large", f"a row may have {MAX_ROW_CHARACTERS:,} characters")
         try:
             self.text.encode()
-            return json.loads(self.text)
+            return parse_json(self.text)
         except UnicodeEncodeError:
             raise BadRow("bad_encoding", "not valid text; save the file as UTF-8") from None
         except json.JSONDecodeError as error:
             raise BadRow("broken_json", f"{error.msg} at column {error.colno}") from None
-        except (RecursionError, ValueError):
-            raise BadRow("broken_json", "nested too deeply, or a number is too long") from None
+        except ValueError:
+            raise BadRow("broken_json", "a number is too long") from None
 
 
-def find_file(key: str, name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.is_file():
-        return path
-    if path.is_dir():
-        raise UserError(f"{key}: {name} is a folder. Name a JSONL file of chats.")
-    near = [str(other) for other in path.parent.glob("*.json*")][:20]
-    raise UserError(f"{key}: no file {name}. {did_you_mean(name, near) if near else ''}".strip())
+def parse_json(text: str) -> Any:
+    """`json.loads`, within the limit on nesting."""
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise _too_deep() from None
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return value
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (
+            x.values() if isinstance(x, dict) else x if isinstance(x, list) else () for x in level
+        )
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    if level:
+        raise _too_deep()
+    return value
 
 
-def content_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def read_rows(path: Path) -> Iterator[Row]:
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
-        number = 0
-        while line := file.readline(MAX_ROW_CHARACTERS + 1):
-            number += 1
-            rest = line
-            while rest and not rest.endswith("\n"):  # an oversized row is never held whole
-                rest = file.readline(MAX_ROW_CHARACTERS)
-            if line.strip():
-                yield Row(f"{path}:{number}", line.lstrip("\ufeff"))
+def _too_deep() -> BadRow:
+    return BadRow("too_deep", f"a row may be nested {MAX_DEPTH} levels deep")

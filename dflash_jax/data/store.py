@@ -1,6 +1,6 @@
 """The token store: documents tokenized once, memory-mapped afterwards.
 
-store.json       format version, fingerprint and counts
+store.json       format version, fingerprint, counts, and the documents of each source
 tokens.bin       int32, all documents end to end
 supervised.bin   one byte per token
 documents.bin    per document: its length, and a hash of its chat's first prompt
@@ -8,7 +8,7 @@ documents.bin    per document: its length, and a hash of its chat's first prompt
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,26 +19,50 @@ from dflash_jax.errors import UserError
 from dflash_jax.files import check_version, read_json
 
 FORMAT_VERSION = 1
-_DOCUMENT = np.dtype([("length", "<i8"), ("group", "<u8")])
+DOCUMENT = np.dtype([("length", "<i8"), ("group", "<u8")])
+COUNTS = "rows", "kept", "tokens", "supervised_tokens", "truncated"
+_OPENING = 32
 
 
 class TokenStore:
     def __init__(self, folder: Path) -> None:
         self.record = read_json(folder / "store.json")
         check_version(self.record.get("format_version"), FORMAT_VERSION, folder)
-        damaged = UserError(f"The token store {folder} is damaged. Delete it to have it rebuilt.")
+        self._damaged = damaged = UserError(
+            f"The token store {folder} is damaged. Delete it to have it rebuilt."
+        )
         try:
             self.fingerprint: str = self.record["fingerprint"]
             self.summary: dict[str, Any] = self.record["summary"]
             self.tokens = np.memmap(folder / "tokens.bin", "<i4", "r")
             self.supervised = np.memmap(folder / "supervised.bin", np.bool_, "r")
-            documents = np.fromfile(folder / "documents.bin", _DOCUMENT)
+            documents = np.fromfile(folder / "documents.bin", DOCUMENT)
         except (KeyError, OSError, ValueError):
             raise damaged from None
         self.lengths, self.groups = documents["length"], documents["group"]
         self.offsets = np.concatenate([[0], np.cumsum(self.lengths)])
-        if not self.offsets[-1] == len(self.tokens) == len(self.supervised):
+        self.sources: list[int] = self.record.get("sources", [len(self.lengths)])
+        if not self._is_whole():
             raise damaged
+
+    def _is_whole(self) -> bool:
+        def counts(values: Any) -> bool:
+            return all(type(value) is int and value >= 0 for value in values)
+
+        summary = self.summary
+        return (
+            isinstance(summary, dict)
+            and isinstance(summary.get("skipped"), dict)
+            and isinstance(self.sources, list)
+            and counts([*map(summary.get, COUNTS), *summary["skipped"].values(), *self.sources])
+            and sum(self.sources) == len(self.lengths)
+            and bool(np.all((self.lengths > 1) & (self.lengths <= len(self.tokens))))
+            and self.offsets[-1] == len(self.tokens) == len(self.supervised) == summary["tokens"]
+        )
+
+    def document(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its tokens, and which of them are supervised."""
+        return self.tokens[self.span(number)], self.supervised[self.span(number)]
 
     def span(self, document: int) -> slice:
         return slice(self.offsets[document], self.offsets[document + 1])
@@ -50,35 +74,46 @@ class TokenStore:
         """
         groups, first = np.unique(self.groups, return_index=True)
         held_out = []
-        for document in first[:prompts]:
-            span = self.span(document)
-            held_out.append(self.tokens[span][: self.supervised[span].argmax()].tolist())
+        for tokens, supervised in map(self.document, first[:prompts]):
+            held_out.append(tokens[: prompt_length(supervised)].tolist())
         return np.flatnonzero(~np.isin(self.groups, groups[:prompts])), held_out
 
-    def used_tokens(self, vocabulary: int) -> Bool[np.ndarray, " V"]:
-        used = np.zeros(vocabulary, bool)
-        for start in range(0, len(self.tokens), 1 << 24):
-            used[self.tokens[start : start + (1 << 24)]] = True
-        return used
-
-
-class StoreWriter:
-    def __init__(self, tokens: Any, supervised: Any, documents: Any) -> None:
-        self._tokens, self._supervised, self._documents = tokens, supervised, documents
-
-    def add(self, tokens: np.ndarray, supervised: np.ndarray, group: int) -> None:
-        self._tokens.write(tokens.astype("<i4").tobytes())
-        self._supervised.write(supervised.tobytes())
-        self._documents.write(np.array((len(tokens), group), _DOCUMENT).tobytes())
+    def token_counts(
+        self, vocabulary: int, documents: Int[np.ndarray, " documents"] | None = None
+    ) -> Int[np.ndarray, " V"]:
+        """How often each token occurs in these documents, or in all."""
+        wanted = np.zeros(len(self.lengths), bool)
+        wanted[slice(None) if documents is None else documents] = True
+        counts = np.zeros(vocabulary, np.int64)
+        for first in range(0, len(self.lengths), 4096):
+            part = slice(first, min(first + 4096, len(self.lengths)))
+            tokens = self.tokens[self.offsets[part.start] : self.offsets[part.stop]]
+            tokens = tokens[np.repeat(wanted[part], self.lengths[part])]
+            if len(tokens) and not 0 <= tokens.min() <= tokens.max() < vocabulary:
+                raise self._damaged
+            counts += np.bincount(tokens, minlength=vocabulary)
+        return counts
 
 
 @contextlib.contextmanager
-def writing(folder: Path) -> Iterator[StoreWriter]:
+def writing(folder: Path) -> Iterator[Callable[..., None]]:
+    """Yields `write(tokens, supervised, documents)`, which appends to the three files."""
     with contextlib.ExitStack() as stack:
         names = "tokens", "supervised", "documents"
-        yield StoreWriter(*(stack.enter_context((folder / f"{n}.bin").open("wb")) for n in names))
+        files = [stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names]
+
+        def write(*arrays: np.ndarray) -> None:
+            for file, array in zip(files, arrays, strict=True):
+                file.write(array.tobytes())
+
+        yield write
+
+
+def prompt_length(supervised: Bool[np.ndarray, " length"]) -> int:
+    """Plain text has no prompt, so its opening serves as one."""
+    return int(supervised.argmax()) or min(_OPENING, len(supervised) // 2)
 
 
 def group_of(tokens: np.ndarray, supervised: np.ndarray) -> int:
-    prompt = tokens[: supervised.argmax()].astype("<i4").tobytes()
+    prompt = tokens[: prompt_length(supervised)].astype("<i4").tobytes()
     return int.from_bytes(hashlib.blake2b(prompt, digest_size=8).digest(), "little")

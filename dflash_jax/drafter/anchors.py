@@ -8,10 +8,12 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 
 class Labels(NamedTuple):
-    """For slots 1 and up: slot k of the block at anchor a predicts token a + k."""
+    """The S tokens that follow each anchor."""
 
-    tokens: Int[Array, "A B-1"]
-    counted: Bool[Array, "A B-1"]  # supervised, and in the anchor's document
+    tokens: Int[Array, "A S"]
+    counted: Bool[Array, "A S"]  # supervised, and in the anchor's document
+    previous: Int[Array, "A S"]  # the token before each
+    at: Int[Array, "A S"]  # the position of that one
 
 
 def draw_anchors(
@@ -31,11 +33,12 @@ def labels_at(
     tokens: Int[Array, " T"],
     supervised: Bool[Array, " T"],
     positions: Int[Array, " T"],
-    block_size: int,
+    count: int,
 ) -> Labels:
-    slots = jnp.arange(1, block_size)
+    slots = jnp.arange(1, count + 1)
     at = anchors[:, None] + slots
     # A token k places after the anchor shares its document iff k tokens of its own precede it.
     same_document = positions.at[at].get(mode="clip") >= slots
     counted = supervised.at[at].get(mode="fill", fill_value=False) & same_document
-    return Labels(tokens.at[at].get(mode="clip"), counted)
+    before = jnp.minimum(at - 1, len(tokens) - 1)
+    return Labels(tokens.at[at].get(mode="clip"), counted, tokens[before], before)

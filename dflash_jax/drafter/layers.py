@@ -17,8 +17,9 @@ def initial_weight(shape: tuple[int, ...], key: PRNGKeyArray) -> Float[Array, ".
 
 
 class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, bias: bool = False) -> None:
         self.weight = nnx.Param(initial_weight((outputs, inputs), rngs.params()))
+        self.bias = nnx.data(nnx.Param(jnp.zeros(outputs)) if bias else None)
         self.quantized: fp8.Quantized | None = nnx.data(None)
 
     def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
@@ -27,6 +28,7 @@ class Linear(nnx.Module):
             out = einsum("ri,oi->ro", rows, self.weight[...])
         else:
             out = fp8.linear(rows, self.weight[...], self.quantized)
+        out = out if self.bias is None else out + self.bias[...]
         return out.reshape(*x.shape[:-1], -1)
 
 

@@ -13,6 +13,7 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from dflash_jax.drafter.layers import MLP, Linear, RMSNorm
+from dflash_jax.drafter.rope import frequencies
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.errors import UserError
 from dflash_jax.kernels.attention import Backend, attention
@@ -49,13 +50,15 @@ class Context(NamedTuple):
 
 class Attention(nnx.Module):
     def __init__(self, spec: DrafterSpec, rngs: nnx.Rngs) -> None:
-        self.q_proj = Linear(spec.hidden_size, spec.heads * spec.head_dim, rngs)
-        self.k_proj = Linear(spec.hidden_size, spec.kv_heads * spec.head_dim, rngs)
-        self.v_proj = Linear(spec.hidden_size, spec.kv_heads * spec.head_dim, rngs)
-        self.o_proj = Linear(spec.heads * spec.head_dim, spec.hidden_size, rngs)
+        linear = functools.partial(Linear, rngs=rngs, bias=spec.attention_bias)
+        self.q_proj = linear(spec.hidden_size, spec.heads * spec.head_dim)
+        self.k_proj = linear(spec.hidden_size, spec.kv_heads * spec.head_dim)
+        self.v_proj = linear(spec.hidden_size, spec.kv_heads * spec.head_dim)
+        self.o_proj = linear(spec.heads * spec.head_dim, spec.hidden_size)
         self.q_norm = RMSNorm(spec.head_dim, spec.norm_eps)
         self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps)
         self.head_dim = spec.head_dim
+        self.observer: Callable[..., None] | None = None  # is shown queries, keys and their ranges
 
     def __call__(
         self, x: Blocks, context: Context, layout: BlockLayout, first_slot: int, backend: Backend
@@ -80,7 +83,10 @@ class Attention(nnx.Module):
             rows(self.k_norm.rotated(every_slot(self.k_proj), context.block_rotation, backend)),
         )
         v = heads(self.v_proj(context.states)), rows(every_slot(self.v_proj))
-        out = attention(rows(q), k, v, layout._ranges(first_slot), backend)
+        ranges = layout._ranges(first_slot)
+        if self.observer:
+            self.observer(rows(q), k, ranges)
+        out = attention(rows(q), k, v, ranges, backend)
         return self.o_proj(out.reshape(*q.shape[:2], -1))
 
 
@@ -90,6 +96,8 @@ class Layer(nnx.Module):
         self.self_attn = Attention(spec, rngs)
         self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.mlp = MLP(spec.hidden_size, spec.intermediate_size, rngs)
+        self.attention_conv = nnx.data(spec.variant.wrapper(spec, rngs))
+        self.mlp_conv = nnx.data(spec.variant.wrapper(spec, rngs))
 
     def __call__(
         self,
@@ -104,15 +112,19 @@ class Layer(nnx.Module):
 
         Slots before `first_slot` serve as keys and values, and get no output.
         """
+
+        def attend(y: Blocks) -> Array:
+            return self.self_attn(y, context, layout, first_slot, backend)
+
         normed: Blocks
         if isinstance(x, MaskedBlocks):
             normed = MaskedBlocks(self.input_layernorm(x.rows, None, backend)[1])
             x = _each_slot(lambda rows: rows, x, layout.block_size)
         else:
             x, normed = self.input_layernorm(x, update, backend)
-        attended = self.self_attn(normed, context, layout, first_slot, backend)
+        attended = self.attention_conv(attend, normed) if self.attention_conv else attend(normed)
         x, normed = self.post_attention_layernorm(x[:, first_slot:], attended, backend)
-        return x, self.mlp(normed)
+        return x, self.mlp_conv(self.mlp, normed) if self.mlp_conv else self.mlp(normed)
 
 
 class Drafter(nnx.Module):
@@ -124,6 +136,8 @@ class Drafter(nnx.Module):
         self.hidden_norm = RMSNorm(spec.hidden_size, spec.norm_eps)
         self.layers = nnx.List([Layer(spec, rngs) for _ in spec.windows])
         self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
+        for name, module in spec.variant.heads(spec, rngs).items():
+            setattr(self, name, module)
 
     def __call__(
         self,
@@ -139,21 +153,23 @@ class Drafter(nnx.Module):
         """Final-normed states from `first_slot` on. `positions` restart in each document."""
         spec = self.spec
         block_positions = positions.at[anchors].get(mode="clip")[:, None]
+        rope = frequencies(spec.head_dim, spec.rope_theta, spec.rope_scaling)
         context = Context(
             self.hidden_norm(self.fc(features), None, backend)[1],
-            Rotation.at(positions, spec.head_dim, spec.rope_theta),
-            Rotation.at(
-                block_positions + jnp.arange(spec.block_size), spec.head_dim, spec.rope_theta
-            ),
+            Rotation.at(positions, *rope),
+            Rotation.at(block_positions + jnp.arange(spec.block_size), *rope),
         )
-        x, update = blocks, None
+        # A convolution mixes neighbouring slots, so then none may be shared or left out.
+        rowwise = self.layers[0].attention_conv is None
+        x = blocks if rowwise else _each_slot(lambda rows: rows, blocks, spec.block_size)
+        update = None
         for layer, window in zip(self.layers, spec.windows, strict=True):
             layout = BlockLayout._of_pack(anchors, positions, spec.block_size, window, spec.causal)
-            skip = first_slot if layer is self.layers[-1] else 0
+            skip = first_slot if rowwise and layer is self.layers[-1] else 0
             run = functools.partial(Layer.__call__, first_slot=skip, backend=backend)
             x, update = (jax.checkpoint(run) if remat else run)(layer, x, update, context, layout)
         assert not isinstance(x, MaskedBlocks)
-        return self.norm(x, update, backend)[1]
+        return self.norm(x, update, backend)[1][:, first_slot - skip :]
 
     def draft_block(
         self, features: Float[ArrayLike, "T F"], block: Float[ArrayLike, "B H"]

@@ -1,22 +1,53 @@
-"""From a pack and its anchors to drafted tokens, or to a loss."""
+"""From a pack and its anchors to the drafter's states, and from those to a loss."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from dflash_jax.drafter.anchors import Labels
 from dflash_jax.drafter.model import Drafter, MaskedBlocks
+from dflash_jax.drafter.scoring import Scorer
+from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.drafter.subset import Subset
 from dflash_jax.kernels.attention import Backend
-from dflash_jax.kernels.vocabulary import Head, cross_entropy
+from dflash_jax.kernels.distillation import make_teacher
+from dflash_jax.kernels.vocabulary import Head, Squash, greedy_tokens
+
+_DPACE_FLOOR = 0.5
 
 
 class Frozen(NamedTuple):
     """The target's own matrices."""
 
     embedding: Float[Array, "V H"]
-    head: Head
+    head: Head  # the rows of the objective's vocabulary
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    terms: tuple[tuple[str, float], ...] = (("ce", 1.0),)
+    labels: str = "data"  # or "target": the teacher's top token
+    weighting: str = "decay"  # or "dpace"
+    gamma: float = 7.0
+    vocabulary: Subset = Subset()  # the tokens that the softmax runs over
+    teacher_squash: Squash = Squash()
+
+    def reads_teacher(self, spec: DrafterSpec) -> bool:
+        """Whether the features must end with the target's final state."""
+        return self.distils(spec) or self.labels == "target"
+
+    def distils(self, spec: DrafterSpec) -> bool:
+        return spec.variant.reads_teacher or any(name != "ce" for name, _ in self.terms)
+
+    def total_weight(self, counted: Bool[Array, "*packs A S"]) -> Float[Array, ""]:
+        """These blocks' part of the denominator: their weights, or for D-PACE their count."""
+        if self.weighting == "dpace":
+            return counted[..., 0].sum(dtype=jnp.float32)
+        return decay_weights(counted, self.gamma).sum()
 
 
 def default_gamma(block_size: int) -> float:
@@ -24,9 +55,18 @@ def default_gamma(block_size: int) -> float:
     return float(round(4 * math.pow(block_size / 8, 0.807)))
 
 
-def slot_weights(labels: Labels, gamma: float) -> Float[Array, "A B-1"]:
-    """exp(-(k - 1) / γ) for slot k: a late slot only pays if all before it were accepted."""
-    return labels.counted * jnp.exp(-jnp.arange(labels.counted.shape[-1]) / gamma)
+def decay_weights(counted: Bool[Array, "*blocks S"], gamma: float) -> Float[Array, "*blocks S"]:
+    """exp(-k / γ) for the k-th prediction: a late one only pays if all before it were accepted."""
+    return counted * jnp.exp(-jnp.arange(counted.shape[-1]) / gamma)
+
+
+def dpace_weights(
+    counted: Bool[Array, "A S"], label_log_q: Float[Array, "A S"]
+) -> Float[Array, "A S"]:
+    """D-PACE (arXiv 2605.18810): the accepted length that depends on each slot, smoothed."""
+    confidence = (1 - _DPACE_FLOOR) * jnp.exp(jax.lax.stop_gradient(label_log_q)) + _DPACE_FLOOR
+    reached = jnp.cumprod(jnp.where(counted, confidence, 1.0), axis=1)
+    return counted * jax.lax.cumsum(counted * reached, axis=1, reverse=True)
 
 
 def draft_states(
@@ -38,25 +78,48 @@ def draft_states(
     anchors: Int[Array, " A"],
     backend: Backend,
     remat: bool = False,
-) -> Float[Array, "A B-1 H"]:
-    """The states from which slots 1 and up are predicted."""
+) -> Float[Array, "A S H"]:
+    """The states from which the S tokens after each anchor are predicted."""
     spec, dtype = drafter.spec, drafter.fc.weight.dtype
     ids = jnp.append(tokens.at[anchors].get(mode="clip"), spec.mask_token_id)
     blocks = MaskedBlocks((embedding[ids] * spec.embedding_scale).astype(dtype))
-    features = features.astype(dtype)
-    return drafter(features, positions, anchors, blocks, first_slot=1, backend=backend, remat=remat)
+    features, first = features[:, : spec.feature_size].astype(dtype), spec.variant.first_slot
+    return drafter(
+        features, positions, anchors, blocks, first_slot=first, backend=backend, remat=remat
+    )
 
 
 def block_loss(
-    states: Float[Array, "A B-1 H"],
+    objective: Objective,
+    drafter: Drafter,
+    states: Float[Array, "A S H"],
     head: Head,
     labels: Labels,
-    weights: Float[Array, "A B-1"],
+    features: Float[Array, "T F+H"],
     backend: Backend,
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The weighted sum of cross-entropies, and how many slots verification would accept."""
-    loss, hit = cross_entropy(
-        states.reshape(-1, states.shape[-1]), head, labels.tokens.ravel(), backend
+    """The weighted sum of the slots' losses, and how many slots verification would accept."""
+    spec, shape = drafter.spec, labels.counted.shape
+    final, at = features[:, spec.feature_size :].astype(states.dtype), labels.at.ravel()
+    rows, known = objective.vocabulary.find(labels.tokens, spec.vocab_size)
+    if objective.labels == "target":
+        assert isinstance(head, jax.Array)
+        once = len(final) < len(at)
+        rows = greedy_tokens(final, head)[at] if once else greedy_tokens(final[at], head)
+    teacher = None
+    if objective.distils(spec):
+        assert isinstance(head, jax.Array)
+        teacher = make_teacher(final, head, objective.teacher_squash, len(at))
+    scorer = Scorer(
+        *(head, objective.vocabulary, spec.squash, rows.ravel(), labels.previous.ravel(), at),
+        *(teacher, dict(objective.terms), backend),
     )
-    accepted = jnp.cumprod(hit.reshape(weights.shape) & labels.counted, axis=1)
-    return jnp.sum(loss * weights.ravel()), accepted.sum(dtype=jnp.float32)
+    scores = spec.variant.score(drafter, states.reshape(-1, spec.hidden_size), scorer)
+
+    counted = labels.counted & known  # a token outside the vocabulary cannot be drafted
+    if objective.weighting == "dpace":
+        weights = dpace_weights(counted, scores.label_log_q.reshape(shape))
+    else:
+        weights = decay_weights(counted, objective.gamma)
+    accepted = jnp.cumprod(scores.hit.reshape(shape) & counted, axis=1)
+    return jnp.sum(scores.loss * weights.ravel()), accepted.sum(dtype=jnp.float32)

@@ -2,7 +2,11 @@
 
 import dataclasses
 
+from dflash_jax.drafter.rope import RopeScaling
+from dflash_jax.drafter.subset import Subset
+from dflash_jax.drafter.variants import DFlash
 from dflash_jax.errors import UserError
+from dflash_jax.kernels.vocabulary import Squash
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +19,7 @@ class DrafterSpec:
     windows: tuple[int | None, ...]  # one per layer; None is full attention
     block_size: int
     target_layers: tuple[int, ...]  # zero-based; the residual stream after each is a feature
-    target_depth: int
+    target_depth: int | None  # speculators' format does not say
     vocab_size: int
     mask_token_id: int
     rope_theta: float
@@ -23,15 +27,22 @@ class DrafterSpec:
     norm_eps: float = 1e-6
     causal: bool | None = None  # inside a block; None: only sliding layers are
     embedding_scale: float = 1.0  # the factor that the target puts on its embedding rows
+    variant: DFlash = DFlash()
+    vocabulary: Subset = Subset()  # the tokens that it can draft
+    # Released drafters may have these; a new one has none of them.
+    attention_bias: bool = False
+    rope_scaling: RopeScaling | None = None
+    squash: Squash = Squash()
 
     def __post_init__(self) -> None:
         taps = list(self.target_layers)
         if not taps or taps != sorted(set(taps)):
             raise UserError(f"drafter.target_layers must ascend without repeats, unlike {taps}.")
-        if taps[0] < 0 or taps[-1] > self.target_depth - 2:
+        depth = self.target_depth or taps[-1] + 2
+        if taps[0] < 0 or taps[-1] > depth - 2:
             raise UserError(
-                f"drafter.target_layers={taps} must lie in 0..{self.target_depth - 2}. The target "
-                f"has {self.target_depth} layers, and engines disagree on the last one's output."
+                f"drafter.target_layers={taps} must lie in 0..{depth - 2}. The target has {depth} "
+                "layers, and engines disagree on the last one's output."
             )
         if self.heads % self.kv_heads:
             raise UserError(
@@ -44,6 +55,17 @@ class DrafterSpec:
                 f"drafter.mask_token_id={self.mask_token_id} must be a row of the target's "
                 f"embedding, 0..{self.vocab_size - 1}."
             )
+        if self.vocabulary.tokens and not self.variant.reducible:
+            raise UserError(
+                f"No engine serves drafter.kind={self.variant.name} with a reduced vocabulary. "
+                "Unset drafter.vocabulary."
+            )
+        self.variant.check(self)
+
+    @property
+    def drafted(self) -> int:
+        """The tokens that a block proposes."""
+        return self.block_size - self.variant.first_slot
 
     @property
     def feature_size(self) -> int:

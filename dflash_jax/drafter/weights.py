@@ -20,9 +20,9 @@ def _name(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
 
 
-def weights_of(drafter: Drafter) -> Weights:
-    flat = nnx.to_flat_state(nnx.state(drafter, nnx.Param))
-    return {_name(path): param[...] for path, param in flat}
+def is_hidden_matrix(name: str) -> bool:
+    """The large matrices between hidden states, which fp8 and Muon apply to."""
+    return name == "fc.weight" or (name.startswith("layers.") and name.endswith("_proj.weight"))
 
 
 @functools.cache
@@ -36,7 +36,8 @@ def weight_shapes(spec: DrafterSpec) -> dict[str, tuple[int, ...]]:
 
 
 def quantize_weights(weights: Weights, backend: Backend) -> dict[str, fp8.Quantized]:
-    return {name: fp8.quantize(w, fp8.E4M3, backend) for name, w in weights.items() if w.ndim == 2}
+    large = filter(is_hidden_matrix, weights)
+    return {name: fp8.quantize(weights[name], fp8.E4M3, backend) for name in large}
 
 
 def build_drafter(
@@ -51,5 +52,5 @@ def build_drafter(
     if quantized:
         for path, module in list(nnx.iter_graph(drafter)):
             if isinstance(module, Linear):
-                module.quantized = nnx.data(quantized[_name((*path, "weight"))])
+                module.quantized = nnx.data(quantized.get(_name((*path, "weight"))))
     return drafter

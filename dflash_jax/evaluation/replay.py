@@ -1,106 +1,114 @@
-"""Acceptance length by replay.
+"""Acceptance by replay.
 
 With greedy drafts, a verification round accepts exactly the drafted tokens that equal the target's
 own continuation. So draft at every position of the target's answer, then walk the answer.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from dflash_jax.data.packs import Pack, fill_packs, make_pack
+from dflash_jax.drafter.anchors import labels_at
 from dflash_jax.drafter.objective import draft_states
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.weights import Weights, build_drafter
+from dflash_jax.errors import UserError
+from dflash_jax.evaluation.acceptance import Acceptance, walk
+from dflash_jax.evaluation.trees import tree_ranks
 from dflash_jax.kernels.attention import Backend
-from dflash_jax.kernels.vocabulary import greedy_tokens
-
-# (features, tokens, positions, anchors) -> the drafted tokens of slots 1 and up
-Draft = Callable[..., Int[Array, "A B-1"]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Acceptance:
-    """For each answer, the tokens gained in each round, the target's own token included."""
-
-    rounds: list[list[int]]
-
-    @property
-    def length(self) -> float:
-        """τ: all tokens over all rounds. NaN if no answer is long enough for a round."""
-        count = sum(map(len, self.rounds))
-        return sum(map(sum, self.rounds)) / count if count else float("nan")
+class Drafts(NamedTuple):
+    hits: Bool[Array, "A S"]  # whether each token of the chain is the true one
+    ranks: Int[Array, "A S"] | None  # as `tree_ranks` gives them
 
 
-def walk(answer: Sequence[int], drafts: Int[np.ndarray, "length-1 B-1"]) -> list[int]:
-    """Tokens gained per round. `drafts[i]` is what follows `answer[i]` in the drafter's view."""
-    rounds, at = [], 0
-    while at < len(answer) - 1:
-        truth = np.asarray(answer[at + 1 : at + 1 + drafts.shape[1]])
-        accepted = int(np.cumprod(drafts[at, : len(truth)] == truth).sum())
-        rounds.append(min(accepted + 1, len(answer) - 1 - at))
-        at += rounds[-1]
-    return rounds
+Draft = Callable[..., Drafts]  # of features, tokens, positions and anchors
 
 
-def jit_draft(spec: DrafterSpec, backend: Backend) -> Any:
+def check_trees(spec: DrafterSpec, budgets: Sequence[int]) -> None:
+    if budgets and not spec.variant.independent_slots:
+        raise UserError(
+            f"Draft trees need slots that are independent of each other, and {spec.variant.name}'s "
+            "depend on the token before. Leave out the tree budgets."
+        )
+
+
+def jit_draft(spec: DrafterSpec, backend: Backend, budgets: Sequence[int] = ()) -> Any:
     """`draft(weights, embedding, head, features, tokens, positions, anchors)`."""
-    return jax.jit(functools.partial(_draft, spec, backend))
+    check_trees(spec, budgets)
+    return jax.jit(functools.partial(_draft, spec, backend, max(budgets, default=0)))
 
 
 def _draft(
     spec: DrafterSpec,
     backend: Backend,
+    budget: int,
     weights: Weights,
     embedding: Array,
     head: Array,
     *pack: Array,
-) -> Int[Array, "A B-1"]:
+) -> Drafts:
     features, tokens, positions, anchors = pack
     drafter = build_drafter(spec, weights)
     states = draft_states(drafter, embedding, features, tokens, positions, anchors, backend)
-    drafted = greedy_tokens(states.reshape(-1, spec.hidden_size), head.astype(states.dtype))
-    return drafted.reshape(states.shape[:2]).astype(jnp.int32)
+    head = spec.vocabulary.rows_of(head).astype(states.dtype)
+    labels = labels_at(anchors, tokens, jnp.ones(len(tokens), bool), positions, spec.drafted)
+    hits = spec.variant.choose(drafter, states, head, labels.previous[:, 0]) == labels.tokens
+    if not budget:
+        return Drafts(hits, None)
+    rows, known = spec.vocabulary.find(labels.tokens, spec.vocab_size)
+    return Drafts(
+        hits, jnp.where(known, tree_ranks(states, head, spec.squash, rows, budget), budget)
+    )
 
 
 class Replay:
-    """Prompts, the target's answers and its features of both, ready for any drafter's weights."""
+    """Prompts and the target's answers to them, packed for any drafter."""
 
     def __init__(
-        self,
-        prompts: Sequence[list[int]],
-        answers: Sequence[list[int]],
-        size: int,
-        features: Callable[[Pack], Float[np.ndarray, "T F"]],
+        self, prompts: Sequence[list[int]], answers: Sequence[list[int]], size: int
     ) -> None:
-        self.answers = answers
+        self.prompts, self.answers = prompts, answers
         # Anchors are an answer's tokens but the last.
         documents = [
             (np.array(p + a), np.array([False] * len(p) + [True] * (len(a) - 1) + [False]))
             for p, a in zip(prompts, answers, strict=True)
         ]
-        self._groups = fill_packs([len(tokens) for tokens, _ in documents], size)
-        self._packs = [make_pack((documents[i] for i in group), size) for group in self._groups]
-        self._features = [features(pack) for pack in self._packs]
+        self.packs = [
+            make_pack((documents[i] for i in group), size)._replace(documents=group)
+            for group in fill_packs([len(tokens) for tokens, _ in documents], size)
+        ]
 
-    def measure(self, draft: Draft, anchors: int, device: Any) -> Acceptance:
-        """`draft` is called with `anchors` anchors at a time."""
-        rounds: list[list[int]] = [[] for _ in self.answers]
-        for group, pack, features in zip(self._groups, self._packs, self._features, strict=True):
+    def measure(
+        self,
+        draft: Draft,
+        features: Callable[[int, Pack], Float[ArrayLike, "T F"]],
+        anchors: int,
+        device: Any,
+        budgets: Sequence[int] = (),
+    ) -> Acceptance:
+        """`features` takes a pack's number and the pack. `draft` gets `anchors` anchors a call."""
+        rounds: dict[int, list[list[int]]] = {n: [[] for _ in self.answers] for n in (0, *budgets)}
+        for number, pack in enumerate(self.packs):
             at = np.flatnonzero(pack.supervised).astype(np.int32)
             if not len(at):
                 continue
-            inputs = jax.device_put([features, pack.tokens, pack.positions], device)
+            inputs = jax.device_put([features(number, pack), pack.tokens, pack.positions], device)
             padded = np.pad(at, (0, -len(at) % anchors), constant_values=len(pack.tokens))
-            chunks = [draft(*inputs, chunk) for chunk in padded.reshape(-1, anchors)]
-            drafts = np.concatenate(jax.device_get(chunks))
-            for i in group:
-                rounds[i] = walk(self.answers[i], drafts)
-                drafts = drafts[len(self.answers[i]) - 1 :]
-        return Acceptance(rounds)
+            chunks = jax.device_get(
+                [draft(*inputs, chunk) for chunk in padded.reshape(-1, anchors)]
+            )
+            hits, ranks = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
+            start = 0
+            for i in pack.documents:
+                own = slice(start, start := start + len(self.answers[i]) - 1)
+                for budget, walked in rounds.items():
+                    walked[i] = walk(ranks[own] < budget if budget else hits[own])
+        return Acceptance(rounds[0], {budget: Acceptance(rounds[budget]) for budget in budgets})

@@ -1,11 +1,12 @@
 """Orbax checkpoints: named, unpadded float32 arrays, the same for any devices and kernels.
 
 STEP/weights      the drafter, under the names of its export
-STEP/optimizer    AdamW's count, mu and nu
-STEP/record.json  format version, the drafter's config.json, and where the run stood
+STEP/optimizer    count, mu and nu; a matrix that Muon trains has its momentum in mu, and no nu
+STEP/record.json  format version, the drafter's config.json and vocabulary, and the step
 """
 
 import contextlib
+import dataclasses
 import os
 import re
 import shutil
@@ -18,9 +19,10 @@ import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
 from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.drafter.subset import Subset
 from dflash_jax.errors import UserError, first_line
 from dflash_jax.files import check_version, read_json, write_json
-from dflash_jax.formats.engine import check_weights
+from dflash_jax.formats.engine import Stored, check_weights
 from dflash_jax.formats.engine_config import config_of, spec_of
 
 FORMAT_VERSION = 1
@@ -68,6 +70,7 @@ def begin_checkpoint(
             saving.result()
             if writes:
                 fields = {"format_version": FORMAT_VERSION, "drafter": config_of(spec, "float32")}
+                fields["vocabulary"] = spec.vocabulary.tokens
                 write_json(partial / RECORD, fields | record)
                 partial.rename(path)
 
@@ -96,7 +99,11 @@ def stored_spec(folder: Path) -> DrafterSpec:
 
 
 def _spec(path: Path) -> DrafterSpec:
-    return spec_of(read_record(path).get("drafter", {}), str(path / RECORD))
+    record = read_record(path)
+    if not isinstance(record.get("drafter"), dict) or type(record.get("step")) is not int:
+        raise Unreadable(f"{path / RECORD} is damaged.")
+    spec, tokens = spec_of(record["drafter"], str(path / RECORD)), record.get("vocabulary")
+    return dataclasses.replace(spec, vocabulary=Subset(tokens and tuple(tokens)))
 
 
 def read_checkpoint(path: Path, parts: Sequence[str]) -> tuple[DrafterSpec, dict[str, Any]]:
@@ -106,7 +113,7 @@ def read_checkpoint(path: Path, parts: Sequence[str]) -> tuple[DrafterSpec, dict
         arrays = ocp.load_checkpointables(path.absolute(), dict.fromkeys(parts))
     except Exception as error:  # Orbax and tensorstore raise many kinds
         raise Unreadable(f"Cannot read the checkpoint {path}: {first_line(error)}.") from None
-    check_weights(spec, arrays["weights"], path)
+    check_weights(Stored(spec, arrays["weights"], {}), path)
     return spec, jax.tree.map(np.asarray, arrays)
 
 

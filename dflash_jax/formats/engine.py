@@ -1,63 +1,98 @@
 """The folder that inference engines load: `config.json` and safetensors weights."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
 from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.drafter.subset import Subset
 from dflash_jax.drafter.weights import weight_shapes
 from dflash_jax.errors import UserError, first_line
-from dflash_jax.files import check_version, read_json, replacing_folder, write_json
+from dflash_jax.files import check_version, read_json, replacing_folder, write_json, write_text
+from dflash_jax.formats.card import model_card
 from dflash_jax.formats.engine_config import config_of, spec_of
 
 FORMAT_VERSION = 1
-EMBEDDING = "embed_tokens.weight"
+FILES = {"config.json", "model.safetensors", "README.md"}
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 HostWeights = dict[str, np.ndarray]
 
 
-def check_weights(spec: DrafterSpec, weights: Mapping[str, Any], source: Path) -> None:
+class Stored(NamedTuple):
+    spec: DrafterSpec
+    weights: HostWeights
+    shipped: HostWeights  # copies of the target's embedding or head that come with the drafter
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.weights["fc.weight"].dtype
+
+
+def shipped_rows(spec: DrafterSpec, dtype: Any, embedding: Any, head: Any) -> HostWeights:
+    """What an export must carry of the target's matrices.
+
+    vLLM takes the target's embedding unscaled unless the drafter has its own, and a reduced
+    vocabulary needs its rows of the head.
+    """
+    shipped = {}
+    if spec.embedding_scale != 1:
+        shipped[EMBEDDING] = (np.asarray(embedding, np.float32) * spec.embedding_scale).astype(
+            dtype
+        )
+    if spec.vocabulary.tokens:
+        shipped[HEAD] = np.asarray(spec.vocabulary.rows_of(head)).astype(dtype)
+    return shipped
+
+
+def lacks_shipped(stored: Stored) -> bool:
+    needed = {EMBEDDING: stored.spec.embedding_scale != 1, HEAD: stored.spec.vocabulary.tokens}
+    return any(wanted and name not in stored.shipped for name, wanted in needed.items())
+
+
+def check_weights(stored: Stored, source: Path) -> None:
+    spec, weights, shipped = stored
     shapes = weight_shapes(spec)
     if missing := sorted(shapes.keys() - weights.keys()):
         raise UserError(f"{source} lacks the tensor {missing[0]} ({len(missing)} in all).")
     if extra := sorted(weights.keys() - shapes.keys()):
-        raise UserError(f"{source} has a tensor {extra[0]} that a DFlash drafter does not.")
-    for name, shape in shapes.items():
-        if weights[name].shape != shape:
+        raise UserError(
+            f"{source} has a tensor {extra[0]} that a {spec.variant.name} drafter does not."
+        )
+    rows = {EMBEDDING: spec.vocab_size, HEAD: spec.vocabulary.size(spec.vocab_size)}
+    shapes |= {name: (rows[name], spec.hidden_size) for name in shipped}
+    for name, weight in (weights | shipped).items():
+        if weight.shape != shapes[name]:
             raise UserError(
-                f"{source}: {name} has shape {weights[name].shape}; its config implies {shape}."
+                f"{source}: {name} has shape {weight.shape}; its config implies {shapes[name]}."
             )
+        if not jnp.issubdtype(weight.dtype, jnp.floating):
+            raise UserError(f"{source}: {name} holds {weight.dtype}, not floating-point numbers.")
 
 
-def write_export(
-    folder: Path,
-    spec: DrafterSpec,
-    weights: HostWeights,
-    notes: dict[str, Any],
-    embedding: np.ndarray | None = None,
-) -> None:
-    """Replace `folder` in one step. `notes` are ours; engines ignore them.
-
-    Pass the target's `embedding` if the target scales it. vLLM takes the target's rows unscaled
-    unless the drafter ships its own.
-    """
-    check_weights(spec, weights, folder)
-    dtype = weights["fc.weight"].dtype
-    tensors = {name: np.ascontiguousarray(weight) for name, weight in weights.items()}
-    if embedding is not None:
-        tensors[EMBEDDING] = (embedding.astype(np.float32) * spec.embedding_scale).astype(dtype)
-    config = config_of(spec, dtype.name)
-    config["dflash_jax"] = {"format_version": FORMAT_VERSION, **notes}
+def write_export(folder: Path, stored: Stored, notes: Mapping[str, Any]) -> None:
+    """Replace `folder` in one step. `notes` are ours; engines ignore them."""
+    check_weights(stored, folder)
+    spec = stored.spec
+    tensors = {
+        name: np.ascontiguousarray(w) for name, w in (stored.weights | stored.shipped).items()
+    }
+    if tokens := spec.vocabulary.tokens:
+        tensors["d2t"] = np.array(tokens, np.int64) - np.arange(len(tokens))
+    config = config_of(spec, stored.dtype.name)
+    config["dflash_jax"] = {**notes, "format_version": FORMAT_VERSION}
     with replacing_folder(folder) as partial:
         try:
             safetensors.numpy.save_file(tensors, partial / "model.safetensors", {"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write {folder}: {first_line(error)}") from None
         write_json(partial / "config.json", config)
+        write_text(partial / "README.md", model_card(spec, config["dflash_jax"]))
         (partial / "model.safetensors").chmod((partial / "config.json").stat().st_mode)
 
 
@@ -67,25 +102,45 @@ def read_notes(folder: Path) -> dict[str, Any]:
     if not isinstance(notes, dict):
         return {}
     check_version(notes.get("format_version"), FORMAT_VERSION, folder)
-    return notes
+    return notes if isinstance(notes.get("target", ""), str) else notes | {"target": ""}
 
 
-def read_export(folder: Path) -> tuple[DrafterSpec, HostWeights]:
+def read_export(folder: Path) -> Stored:
     read_notes(folder)
-    spec = spec_of(read_json(folder / "config.json"), str(folder / "config.json"))
-    weights: HostWeights = {}
-    for path in sorted(folder.glob("model*.safetensors")):
+    config = read_json(folder / "config.json")
+    spec, tensors = spec_of(config, str(folder / "config.json")), _read_tensors(folder)
+    tensors.pop("t2d", None)  # d2t says the same
+    offsets = tensors.pop("d2t", None)
+    if offsets is not None or config.get("draft_vocab_size") not in (None, spec.vocab_size):
+        spec = dataclasses.replace(spec, vocabulary=_vocabulary(offsets, spec.vocab_size, folder))
+    shipped = {name: tensors.pop(name) for name in (EMBEDDING, HEAD) if name in tensors}
+    check_weights(stored := Stored(spec, tensors, shipped), folder)
+    return stored
+
+
+def _vocabulary(offsets: np.ndarray | None, whole: int, folder: Path) -> Subset:
+    if offsets is None:
+        raise UserError(f"{folder} has a draft_vocab_size, but lacks the tensor d2t.")
+    if offsets.ndim == 1 and offsets.size and offsets.dtype.kind in "iu":
+        tokens = offsets.astype(np.int64) + np.arange(len(offsets))
+        if 0 <= tokens.min() <= tokens.max() < whole and len(np.unique(tokens)) == len(tokens):
+            return Subset(tuple(tokens.tolist()) if len(tokens) < whole or offsets.any() else None)
+    raise UserError(f"{folder}: d2t must lead to distinct tokens of the target's {whole}.")
+
+
+def _read_tensors(folder: Path) -> HostWeights:
+    whole = folder / "model.safetensors"
+    paths = [whole] if whole.exists() else sorted(folder.glob("model*.safetensors"))
+    if not paths:
+        raise UserError(f"{folder} has no model.safetensors. Pickled weights are never read.")
+    tensors: HostWeights = {}
+    for path in paths:
         try:
             with safetensors.safe_open(path, "numpy") as file:
-                weights |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                shard = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except (safetensors.SafetensorError, TypeError, AttributeError) as error:
             raise UserError(f"Cannot read {path}: {first_line(error)}.") from None
-    if not weights:
-        raise UserError(f"{folder} has no model.safetensors. Pickled weights are never read.")
-    if spec.embedding_scale != 1:
-        weights.pop(EMBEDDING, None)
-    check_weights(spec, weights, folder)
-    for name, weight in weights.items():
-        if not jnp.issubdtype(weight.dtype, jnp.floating):
-            raise UserError(f"{folder}: {name} holds {weight.dtype}, not floating-point numbers.")
-    return spec, weights
+        if twice := sorted(tensors.keys() & shard.keys()):
+            raise UserError(f"{folder} has {twice[0]} in two shards. Remove the stale files.")
+        tensors |= shard
+    return tensors

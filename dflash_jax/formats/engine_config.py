@@ -3,13 +3,36 @@
 Engines fail silently on a key that they miss, so whatever they disagree on is written both ways.
 """
 
+import dataclasses
 import math
+import typing
 from typing import Any
 
+from dflash_jax.drafter.rope import RopeScaling
 from dflash_jax.drafter.spec import DrafterSpec, default_taps
+from dflash_jax.drafter.variants import VARIANTS, DFlash
 from dflash_jax.errors import UserError
+from dflash_jax.formats.speculators import from_speculators
+from dflash_jax.kernels.vocabulary import Squash
 
-_ARCHITECTURE = "DFlashDraftModel"
+_TINY = math.ulp(0)
+
+# Keys with which some engine computes something that we do not, and their harmless values.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu",),
+    "mlp_bias": (False,),
+    "partial_rotary_factor": (1,),
+    "mrope_section": (None,),
+    "mscale": (None,),
+    "mscale_all_dim": (None,),
+    "is_neox_style": (True,),
+    "use_swa": (False,),
+    "swa_window_size": (None,),
+    "add_swa_attention_sink_bias": (False,),
+    "attention_value_scale": (1,),
+    "use_aux_hidden_state": (True,),
+    "logit_scale": (1,),
+}
 
 
 def config_of(spec: DrafterSpec, dtype: str) -> dict[str, Any]:
@@ -21,8 +44,14 @@ def config_of(spec: DrafterSpec, dtype: str) -> dict[str, Any]:
     }
     if spec.embedding_scale != 1:
         dflash["input_embedding_scale"] = spec.embedding_scale
+    if spec.squash.scale != 1:
+        dflash["output_multiplier"] = spec.squash.scale
+    if spec.squash.cap:
+        dflash["final_logit_softcapping"] = spec.squash.cap
+    scaling = dataclasses.asdict(spec.rope_scaling) if spec.rope_scaling else {}
+    scaling = {key: value for key, value in scaling.items() if value is not None}
     config = {
-        "architectures": [_ARCHITECTURE],
+        "architectures": [spec.variant.architectures[0]],
         "model_type": "qwen3",
         "dtype": dtype,
         "hidden_size": spec.hidden_size,
@@ -32,13 +61,13 @@ def config_of(spec: DrafterSpec, dtype: str) -> dict[str, Any]:
         "num_key_value_heads": spec.kv_heads,
         "head_dim": spec.head_dim,
         "hidden_act": "silu",
-        "attention_bias": False,
+        "attention_bias": spec.attention_bias,
         "rms_norm_eps": spec.norm_eps,
         "vocab_size": spec.vocab_size,
         "tie_word_embeddings": False,
         "max_position_embeddings": spec.max_positions,
         "rope_theta": spec.rope_theta,
-        "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope_theta},
+        "rope_parameters": {"rope_type": "default", "rope_theta": spec.rope_theta, **scaling},
         "layer_types": ["sliding_attention" if w else "full_attention" for w in spec.windows],
         "use_sliding_window": window is not None,
         "sliding_window": window,
@@ -46,7 +75,11 @@ def config_of(spec: DrafterSpec, dtype: str) -> dict[str, Any]:
         "num_target_layers": spec.target_depth,
         "dflash_config": dflash,
     }
-    return config if spec.causal is None else config | {"is_causal": spec.causal}
+    if spec.vocabulary.tokens:
+        config["draft_vocab_size"] = len(spec.vocabulary.tokens)
+    if spec.causal is not None:
+        config["is_causal"] = spec.causal
+    return spec.variant.config(config)
 
 
 class _Reader:
@@ -75,29 +108,70 @@ class _Reader:
         if self.values.get(key) not in (None, *supported):
             raise self.error(f"{key}={self.values[key]!r} is not supported, only {supported[0]!r}")
 
+    def optional(self, key: str, kind: type) -> Any:
+        if self.values.get(key) is None:
+            return None
+        if kind is bool:
+            self.only(key, True, False)
+            return bool(self.values[key])
+        return self.number(key, kind, least=_TINY)
+
+
+def _variant(read: _Reader) -> DFlash:
+    kinds = {name: kind for kind in VARIANTS.values() for name in kind.architectures}
+    read.only("architectures", *([name] for name in kinds))
+    kind = kinds[(read.values.get("architectures") or DFlash.architectures)[0]]
+    fields, types = {}, typing.get_type_hints(kind)
+    for field in dataclasses.fields(kind):
+        if choices := typing.get_args(types[field.name]):
+            read.only(field.name, *choices)
+        elif (value := read.optional(field.name, types[field.name])) is not None:
+            fields[field.name] = value
+    variant = kind(**fields)
+    read.only("sample_from_anchor", variant.first_slot == 0)
+    return variant
+
+
+def _rope_scaling(read: _Reader) -> RopeScaling | None:
+    read.values["rope_type"] = read.values.get("rope_type") or read.values.get("type")
+    read.only("rope_type", "default", "linear", "llama3", "yarn")
+    if (kind := read.values["rope_type"]) in (None, "default"):
+        return None
+    fields = {
+        name: read.optional(name, typing.get_args(hint)[0])
+        for name, hint in typing.get_type_hints(RopeScaling).items()
+        if typing.get_args(hint)
+    }
+    if kind != "linear":
+        read.number("rope_theta", float, least=2)  # its logarithm is a divisor
+        longest = read.values.get("max_position_embeddings")
+        key = "original_max_position_embeddings"
+        fields[key] = read.number(key, default=longest)
+    return RopeScaling(kind, read.number("factor", float), **fields)
+
 
 def spec_of(config: dict[str, Any], source: str) -> DrafterSpec:
+    if "speculators_model_type" in config:
+        config = from_speculators(config, source)
     read = _Reader(config, source)
-    read.only("architectures", [_ARCHITECTURE])
-    read.only("hidden_act", "silu")
-    read.only("attention_bias", False)
-    read.only("rope_type", "default")
-    read.only("type", "default")
-    read.only("partial_rotary_factor", 1)
-    read.only("is_causal", True, False)
+    for key, harmless in _NEUTRAL.items():
+        read.only(key, *harmless)
 
-    layers, depth = read.number("num_hidden_layers"), read.number("num_target_layers")
+    layers, depth = read.number("num_hidden_layers"), read.optional("num_target_layers", int)
     if layers > 1024:
         raise read.error(f"num_hidden_layers={layers} is past the limit of 1024")
     kinds = config.get("layer_types") or ["full_attention"] * layers
     known = ("full_attention", "sliding_attention")
     if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
         raise read.error(f"layer_types must list {layers} of {' or '.join(known)}")
-    taps = read.values.get("target_layer_ids") or list(default_taps(depth, layers))
+    taps = read.values.get("target_layer_ids") or list(
+        default_taps(read.number("num_target_layers"), layers)
+    )
     if not isinstance(taps, list) or any(type(tap) is not int for tap in taps):
         raise read.error("target_layer_ids must be a list of whole numbers")
     hidden, heads = read.number("hidden_size"), read.number("num_attention_heads")
-    tiny = math.ulp(0)
+    read.only("target_hidden_size", hidden)
+    causal = read.optional("is_causal", bool)
     fields = {
         "hidden_size": hidden,
         "intermediate_size": read.number("intermediate_size"),
@@ -110,11 +184,18 @@ def spec_of(config: dict[str, Any], source: str) -> DrafterSpec:
         "target_depth": depth,
         "vocab_size": read.number("vocab_size"),
         "mask_token_id": read.number("mask_token_id", least=0),
-        "rope_theta": read.number("rope_theta", float, least=tiny),
+        "rope_theta": read.number("rope_theta", float, least=_TINY),
         "max_positions": read.number("max_position_embeddings", default=32768),
-        "norm_eps": read.number("rms_norm_eps", float, 1e-6, least=tiny),
-        "causal": read.values.get("is_causal"),
-        "embedding_scale": read.number("input_embedding_scale", float, 1.0, least=tiny),
+        "norm_eps": read.number("rms_norm_eps", float, 1e-6, least=_TINY),
+        "causal": read.optional("causal", bool) if causal is None else causal,
+        "embedding_scale": read.number("input_embedding_scale", float, 1.0, least=_TINY),
+        "variant": _variant(read),
+        "attention_bias": bool(read.optional("attention_bias", bool)),
+        "rope_scaling": _rope_scaling(read),
+        "squash": Squash(
+            read.number("output_multiplier", float, 1.0, least=_TINY),
+            read.number("final_logit_softcapping", float, 0.0, least=0) or None,
+        ),
     }
     try:
         return DrafterSpec(**fields)

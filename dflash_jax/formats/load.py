@@ -6,11 +6,10 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from dflash_jax.drafter.model import Drafter
-from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.weights import build_drafter
 from dflash_jax.errors import UserError, first_line
 from dflash_jax.formats.checkpoints import RECORD, read_checkpoint, saved_steps
-from dflash_jax.formats.engine import HostWeights, read_export
+from dflash_jax.formats.engine import Stored, read_export
 
 
 def load_drafter(path: str | os.PathLike[str]) -> Drafter:
@@ -20,24 +19,29 @@ def load_drafter(path: str | os.PathLike[str]) -> Drafter:
         path: a run folder (its best drafter), one of its checkpoints, or a folder or hub id in the
             format that inference engines load.
     """
-    spec, weights = read_drafter(os.fspath(path))
+    spec, weights, _ = read_drafter(os.fspath(path))
     return build_drafter(spec, {name: jnp.asarray(w, jnp.float32) for name, w in weights.items()})
 
 
-def read_drafter(name: str) -> tuple[DrafterSpec, HostWeights]:
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
+def read_drafter(name: str) -> Stored:
+    if ((folder := find_drafter(name)) / RECORD).is_file():
+        spec, arrays = read_checkpoint(folder, ["weights"])
+        return Stored(spec, arrays["weights"], {})
+    return read_export(folder)
+
+
+def find_drafter(name: str) -> Path:
+    """The checkpoint or the engine-format folder that `name` stands for."""
+    folder = Path(os.path.expanduser(name))
+    if not os.path.isdir(folder):
         folder = _download(name)
     if (folder / "export" / "config.json").is_file():
         folder = folder / "export"
     elif steps := saved_steps(folder / "checkpoints"):
         folder = folder / "checkpoints" / str(steps[-1])
-    if (folder / RECORD).is_file():
-        spec, arrays = read_checkpoint(folder, ["weights"])
-        return spec, arrays["weights"]
-    if not (folder / "config.json").is_file():
+    if not ((folder / RECORD).is_file() or (folder / "config.json").is_file()):
         raise UserError(f"{name} holds no drafter: no export, checkpoint or config.json.")
-    return read_export(folder)
+    return folder
 
 
 def _download(name: str) -> Path:

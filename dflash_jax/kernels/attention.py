@@ -83,15 +83,19 @@ def attention(
     return out[:queries, :, :dim]
 
 
+def dense_weights(q: Float[Array, "Q N D"], keys: Keys, ranges: KeyRanges) -> Float[Array, "N Q K"]:
+    """Attention's weights as a queries × keys matrix. For checks and pictures only."""
+    k = jnp.repeat(jnp.concatenate(keys), q.shape[1] // keys[0].shape[1], axis=1)
+    scores = einsum("qnd,knd->nqk", q, k) * q.shape[-1] ** -0.5
+    return jax.nn.softmax(scores, where=ranges.sees(jnp.arange(len(k))))
+
+
 def dense_attention(
     q: Float[Array, "Q N D"], keys: Keys, values: Keys, ranges: KeyRanges
 ) -> Float[Array, "Q N D"]:
-    """What `attention` computes, with a queries × keys matrix. For checks only."""
-    group = q.shape[1] // keys[0].shape[1]
-    k, v = (jnp.repeat(jnp.concatenate(x), group, axis=1) for x in (keys, values))
-    scores = einsum("qnd,knd->nqk", q, k) * q.shape[-1] ** -0.5
-    weights = jax.nn.softmax(scores, where=ranges.sees(jnp.arange(len(k))))
-    return einsum("nqk,knd->qnd", weights, v)
+    """What `attention` computes, from `dense_weights`."""
+    v = jnp.repeat(jnp.concatenate(values), q.shape[1] // values[0].shape[1], axis=1)
+    return einsum("nqk,knd->qnd", dense_weights(q, keys, ranges), v)
 
 
 def _module(backend: Backend) -> Any:

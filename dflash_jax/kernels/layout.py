@@ -3,12 +3,11 @@
 Axis letters, here and in the drafter:
     T tokens of a pack      A anchors             B block size      H hidden size
     Q queries (A·B)         K keys (T + A·B)      N query heads     M key/value heads
-    D head size             F taps·H              V vocabulary
+    D head size             F taps·H              V vocabulary      S tokens that a block drafts
 """
 
 from __future__ import annotations
 
-import io
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -101,16 +100,31 @@ class BlockLayout:
         keys = len(self._positions) + len(self.anchors) * self.block_size
         return np.asarray(self._ranges().sees(jnp.arange(keys)))
 
-    def plot(self) -> Figure:
-        """Draw the mask."""
+    def with_window(self, window: int | None, causal: bool | None = None) -> BlockLayout:
+        """The same blocks in a layer with another window."""
+        if window is not None:
+            _integers("window", [window], least=1)
+        return self._of_pack(self.anchors, self._positions, self.block_size, window, causal)
+
+    def plot(self, tokens: Sequence[str] | None = None, blocks: slice | None = None) -> Figure:
+        """Draw the mask.
+
+        Args:
+            tokens: the text of each token of the pack, for labels.
+            blocks: the blocks to zoom in on, such as `slice(10, 14)`. Default: all.
+        """
         from dflash_jax.plots.mask import plot_mask
 
-        return plot_mask(self)
+        return plot_mask(self, tokens, blocks)
+
+    def plot_tiles(self, query_tile: int = 128, key_tile: int = 128) -> Figure:
+        """Draw which tiles a kernel reads whole, reads under the mask, or skips."""
+        from dflash_jax.plots.mask import plot_tiles
+
+        return plot_tiles(self, query_tile, key_tile)
 
     def _repr_png_(self) -> bytes:
-        picture = io.BytesIO()
-        self.plot().savefig(picture, format="png")
-        return picture.getvalue()
+        return self.plot()._repr_png_()  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
         return (

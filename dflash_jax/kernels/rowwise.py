@@ -22,10 +22,11 @@ class Rotation(NamedTuple):
     sin: Float[Array, "*rows half"]
 
     @classmethod
-    def at(cls, positions: Int[Array, "*rows"], head_dim: int, theta: float) -> "Rotation":
-        frequencies = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    def at(
+        cls, positions: Int[Array, "*rows"], frequencies: Float[np.ndarray, " half"], gain: float
+    ) -> "Rotation":
         angles = positions[..., None].astype(jnp.float32) * frequencies.astype(np.float32)
-        return cls(jnp.cos(angles), jnp.sin(angles))
+        return cls(gain * jnp.cos(angles), gain * jnp.sin(angles))
 
 
 def _rms_norm(x: Array, weight: Array, eps: float) -> Array:

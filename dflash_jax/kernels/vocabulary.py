@@ -1,8 +1,11 @@
-"""Products with the frozen head, a chunk of rows at a time, so that all logits never exist."""
+"""Products with the frozen head, a chunk of rows at a time, so that all logits never exist.
 
-import functools
+The head gets no gradient, so a loss forms ∂loss/∂hidden while its logits are at hand: two products
+and no recomputation. `with_slope` hands that gradient to JAX.
+"""
+
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +20,29 @@ from dflash_jax.kernels.rivals import rivals
 Head = Float[Array, "V H"] | fp8.Quantized
 
 CHUNK_LOGITS = 240_000_000  # 480 MB in bf16, and enough rows to keep a GPU's product efficient
+_GROUP = 128
 
 
-def _by_chunks(function: Callable[..., Any], head: Head, *arrays: Array) -> Any:
+class Squash(NamedTuple):
+    """What a model does to its logits after the head. It leaves their order alone."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Array) -> Array:
+        logits = logits * self.scale
+        return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits
+
+
+class Scores(NamedTuple):
+    loss: Float[Array, " rows"]
+    label_log_q: Float[Array, " rows"]
+    hit: Bool[Array, " rows"]  # whether the label has the top logit
+    top: Int[Array, "rows count"] | None  # the tokens of the top logits, best first, if asked for
+
+
+def by_chunks(function: Callable[..., Any], head: Head, *arrays: Array) -> Any:
+    """`function` of the arrays, taken so many rows at a time that their logits stay small."""
     rows = len(arrays[0])
     vocabulary = len(head.values if isinstance(head, fp8.Quantized) else head)
     chunks = min(rows, -(-rows * vocabulary // CHUNK_LOGITS))
@@ -43,39 +66,54 @@ def _logits(hidden: Float[Array, "rows H"], head: Head) -> Float[Array, "rows V"
     return einsum("rh,vh->rv", hidden, head)
 
 
+def wide_logits(
+    hidden: Float[Array, "rows H"], head: Float[Array, "V H"]
+) -> Float[Array, "rows V"]:
+    return einsum("rh,vh->rv", hidden, head, jnp.float32)
+
+
 def greedy_tokens(hidden: Float[Array, "rows H"], head: Float[Array, "V H"]) -> Int[Array, " rows"]:
-    return _by_chunks(lambda rows: _logits(rows, head).argmax(-1), head, hidden)
+    return by_chunks(lambda rows: _logits(rows, head).argmax(-1), head, hidden)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def top_tokens(
+    logits: Float[Array, "rows V"], count: int
+) -> tuple[Float[Array, "rows count"], Int[Array, "rows count"]]:
+    """`lax.top_k`, searching only the groups of tokens whose peaks are among the top ones."""
+    rows, vocabulary = logits.shape
+    if vocabulary < 2 * count * _GROUP:
+        return lax.top_k(logits, count)
+    padded = jnp.pad(logits, ((0, 0), (0, -vocabulary % _GROUP)), constant_values=-jnp.inf)
+    groups = padded.reshape(rows, -1, _GROUP)
+    chosen = lax.top_k(groups.max(-1), count)[1]
+    values, at = lax.top_k(groups[jnp.arange(rows)[:, None], chosen].reshape(rows, -1), count)
+    return values, jnp.take_along_axis(chosen, at // _GROUP, 1) * _GROUP + at % _GROUP
+
+
 def cross_entropy(
-    hidden: Float[Array, "rows H"], head: Head, labels: Int[Array, " rows"], backend: Backend
-) -> tuple[Float[Array, " rows"], Bool[Array, " rows"]]:
-    """Each row's loss, and whether its label has the top logit. The head gets no gradient."""
-    return _forward(hidden, head, labels, backend)[0]
-
-
-def _forward(hidden: Array, head: Head, labels: Array, backend: Backend) -> Any:
-    """The head is frozen, so ∂loss/∂hidden is formed here: two products and no recomputation.
+    hidden: Float[Array, "rows H"],
+    head: Head,
+    labels: Int[Array, " rows"],
+    backend: Backend,
+    top: int = 0,
+) -> tuple[Scores, Float[Array, "rows H"]]:
+    """The scores, and each loss's gradient for its hidden row.
 
     The label is kept out of the second product. Where it takes nearly all the mass, the gradient is
     a small difference that rounding would swamp.
     """
     dtype = fp8.E5M2 if isinstance(head, fp8.Quantized) else hidden.dtype
 
-    def chunk(hidden: Array, labels: Array) -> tuple[Array, Array, Array]:
-        others = rivals(_logits(hidden, head), labels, dtype, backend)
+    def chunk(hidden: Array, labels: Array) -> tuple[Scores, Array]:
+        logits = _logits(hidden, head)
+        others = rivals(logits, labels, dtype, backend)
         total = others.total + jnp.exp(others.label)
         mixed, label_rows = (x.astype(jnp.float32) for x in _mix(others.weights, head, labels))
         slope = (mixed - others.total[:, None] * label_rows) / total[:, None]
-        return (
-            jnp.log(total) - others.label,
-            others.label == others.peak,
-            slope.astype(hidden.dtype),
-        )
+        loss, best = jnp.log(total) - others.label, top_tokens(logits, top)[1] if top else None
+        return Scores(loss, -loss, others.label == others.peak, best), slope.astype(hidden.dtype)
 
-    loss, hit, slope = _by_chunks(chunk, head, hidden, labels)
-    return (loss, hit), slope
+    return by_chunks(chunk, head, hidden, labels)
 
 
 def _mix(weights: Float[Array, "rows V"], head: Head, labels: Array) -> tuple[Array, Array]:
@@ -87,35 +125,20 @@ def _mix(weights: Float[Array, "rows V"], head: Head, labels: Array) -> tuple[Ar
     return mixed, head.values[labels].astype(jnp.float32) * head.scale
 
 
-def _backward(backend: Backend, slope: Array, cotangents: Any) -> tuple[Array, None, None]:
-    return (cotangents[0][:, None] * slope).astype(slope.dtype), None, None
-
-
-cross_entropy.defvjp(_forward, _backward)
+def with_slope(
+    score: Callable[[Array], tuple[Scores, Array]], hidden: Float[Array, "rows H"]
+) -> Scores:
+    """`score(hidden)`, with a loss that JAX can differentiate without looking into `score`."""
+    scores, slope = score(lax.stop_gradient(hidden))
+    return scores._replace(loss=_attach(hidden, scores.loss, slope))
 
 
 @jax.custom_vjp
-def kl_divergence(
-    hidden: Float[Array, "rows H"], head: Float[Array, "V H"], teacher: Float[Array, "rows H"]
-) -> Float[Array, " rows"]:
-    """KL(p‖q) of each row, for p from the teacher's states and q from `hidden`, which alone gets a
-    gradient.
-    """
-    return _kl_forward(hidden, head, teacher)[0]
+def _attach(hidden: Array, loss: Array, slope: Array) -> Array:
+    return loss
 
 
-def _kl_forward(hidden: Array, head: Array, teacher: Array) -> tuple[Array, Array]:
-    def chunk(hidden: Array, teacher: Array) -> tuple[Array, Array]:
-        # The gradient is q - p. Both stay in float32 from the logits on: a good drafter's differ
-        # from the teacher's by less than bf16 can tell.
-        log_q, log_p = (
-            jax.nn.log_softmax(einsum("rh,vh->rv", x, head, jnp.float32)) for x in (hidden, teacher)
-        )
-        p = jnp.exp(log_p)
-        slope = einsum("rv,vh->rh", (jnp.exp(log_q) - p).astype(head.dtype), head)
-        return (p * (log_p - log_q)).sum(-1), slope.astype(hidden.dtype)
-
-    return _by_chunks(chunk, head, hidden, teacher)
-
-
-kl_divergence.defvjp(_kl_forward, lambda slope, d_loss: _backward("xla", slope, [d_loss]))
+_attach.defvjp(
+    lambda hidden, loss, slope: (loss, slope),
+    lambda slope, d_loss: ((d_loss[:, None] * slope).astype(slope.dtype), None, None),
+)

@@ -31,8 +31,8 @@ def document_spans(positions: Int[np.ndarray, " T"]) -> list[slice]:
 class SlicedDocuments:
     """For eager code: one causal attention call for each document."""
 
-    def __init__(self, positions: Int[np.ndarray, " T"]) -> None:
-        self._spans = document_spans(positions)
+    def __init__(self, positions: Int[np.ndarray, " T"], on_device: Int[Tensor, " T"]) -> None:
+        self._spans, self.positions = document_spans(positions), on_device
         self.windows: set[int | None] = set()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: Any, window: int | None) -> Tensor:
@@ -57,6 +57,7 @@ class TiledDocuments:
     """
 
     def __init__(self, positions: Int[Tensor, " T"], windows: Iterable[int | None]) -> None:
+        self.positions = positions
         self.masks = {window: _block_mask(positions, window) for window in windows}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: Any, window: int | None) -> Tensor:

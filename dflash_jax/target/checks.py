@@ -29,17 +29,18 @@ class _Probe:
         self._texts = np.random.default_rng(0).integers(vocabulary, size=(3, self._length))
         self._ids = torch.from_numpy(self._texts[:1]).to(target.device)
         self._own = target.model(input_ids=self._ids, output_hidden_states=True, use_cache=False)
-        states = [self._own.hidden_states[tap + 1][0].to(target.device) for tap in taps]
+        own = [*self._own.hidden_states, self._own.hidden_states[-1]]
+        states = [own[tap + 1][0].to(target.device) for tap in taps]
         self._features = torch.stack(states, dim=1)
         self._tolerance = 1e-3 if target.dtype == torch.float32 else 5e-2
 
     @torch.no_grad()
     def check_matrices(self) -> None:
-        target, config = self._target, self._target.info.config
+        target = self._target
         embedded = target.embedding[self._ids] * target.info.embedding_scale
         logits = self._own.hidden_states[-1].to(target.head.device) @ target.head.T
-        logits *= (getattr(config, "logit_scale", 1) or 1) / getattr(config, "logits_scaling", 1)
-        if cap := getattr(config, "final_logit_softcapping", None):
+        logits *= target.info.logit_scale
+        if cap := target.info.soft_cap:
             logits = cap * torch.tanh(logits / cap)
         pairs = {
             "embedding": (embedded, target.model.get_input_embeddings()(self._ids)),
@@ -104,7 +105,8 @@ def choose_extractor(
 def _packed(target: Target, taps: Sequence[int], probe: _Probe) -> Packed:
     config = target.info.config
     kinds = set((getattr(config, "layer_types", None) or [])[: max(taps) + 1])
-    if others := kinds - {"full_attention", "sliding_attention"}:
+    known = {"full_attention", "sliding_attention"}
+    if others := kinds - known - ({"linear_attention"} if target.delta_layers else set()):
         raise CannotPack(f"it has layers of type {min(others)}")
     packed = Packed(target, taps)
     try:

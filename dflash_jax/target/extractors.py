@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dflash_jax.target.attention import PACKED, SlicedDocuments, TiledDocuments, document_spans
+from dflash_jax.target.attention import SlicedDocuments, TiledDocuments, document_spans
 from dflash_jax.target.model import Target
 
 Ids = Int[np.ndarray, " T"]
@@ -37,8 +37,8 @@ class Packed:
 
     def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]:
         ids = _staged(np.stack([tokens, positions]), self._target.device)
-        documents = SlicedDocuments(positions)
-        with self._target.attending_with(PACKED):
+        documents = SlicedDocuments(positions, ids[1])
+        with self._target.packing():
             out = self._target.tap(self._taps, ids[:1], position_ids=ids[1:], documents=documents)
         self.windows |= documents.windows
         return out[0]
@@ -64,7 +64,7 @@ class Graphed:
             documents = TiledDocuments(ids[1], windows)
             return target.tap(taps, ids[:1], position_ids=ids[1:], documents=documents)[0]
 
-        with torch.cuda.device(target.device), target.attending_with(PACKED), _compiled(target):
+        with torch.cuda.device(target.device), target.packing(), _compiled(target):
             stream = torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):

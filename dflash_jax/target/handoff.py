@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from jaxtyping import Array, Float
 from torch import Tensor
@@ -35,6 +36,13 @@ def to_jax(tensor: Tensor, device: Any) -> Array:
     with torch.cuda.device_of(compact):
         array = jax.dlpack.from_dlpack(compact.view(tensor.shape))
     return jax.device_put(array, device)
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """numpy itself has no bfloat16."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.cpu().view(torch.uint16).numpy().view(jax.numpy.bfloat16)
+    return tensor.cpu().numpy()
 
 
 class Stack:

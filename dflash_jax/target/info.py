@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from dflash_jax.console import log
 from dflash_jax.errors import UserError, first_line
 
 
@@ -16,6 +17,8 @@ class TargetInfo:
     config: Any  # the text model's, also where a vision model wraps it
     tokenizer: Any
     stop_tokens: frozenset[int]
+    loader: Any  # the auto class that takes it
+    quantization: Any  # the options that load a quantised checkpoint as plain weights
 
     @property
     def depth(self) -> int:
@@ -29,6 +32,16 @@ class TargetInfo:
     def embedding_scale(self) -> float:
         """Gemma multiplies its embedding rows by √H. Loading the weights checks this."""
         return self.config.hidden_size**0.5 if "gemma" in self.config.model_type else 1.0
+
+    @property
+    def logit_scale(self) -> float:
+        """Like `soft_cap`, checked against the model's own logits when the weights are loaded."""
+        factor = getattr(self.config, "logit_scale", None) or 1.0
+        return factor / getattr(self.config, "logits_scaling", 1.0)
+
+    @property
+    def soft_cap(self) -> float | None:
+        return getattr(self.config, "final_logit_softcapping", None)
 
     @property
     def experts(self) -> int:
@@ -66,7 +79,27 @@ def read_target(name: str, trust_remote_code: bool) -> TargetInfo:
     except OSError:
         generation = text
     stops = {tokenizer.eos_token_id, *_listed(getattr(generation, "eos_token_id", None))}
-    return TargetInfo(name, trust_remote_code, text, tokenizer, frozenset(stops - {None}))
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    loader = transformers.AutoModelForCausalLM
+    if not causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        loader = transformers.AutoModelForImageTextToText
+    found = frozenset(stops - {None}), loader, _dequantizing(name, config, text)
+    return TargetInfo(name, trust_remote_code, text, tokenizer, *found)
+
+
+def _dequantizing(name: str, *configs: Any) -> Any:
+    stated = next(filter(None, (getattr(c, "quantization_config", None) for c in configs)), None)
+    if stated is None:
+        return None
+    method = str(dict(stated).get("quant_method"))
+    options = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}
+    if method not in options:
+        raise UserError(
+            f"target.model: {name} is quantised with {method}, which is not supported. Give the "
+            "checkpoint that it was made from, or an FP8 or MXFP4 one."
+        )
+    log.info("target: its %s weights are expanded to target.dtype, and take that memory", method)
+    return options[method](dequantize=True)
 
 
 def load_error(name: str, error: Exception) -> UserError:

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import transformers
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from dflash_jax.errors import UserError
+from dflash_jax.target import delta
+from dflash_jax.target.attention import PACKED
 from dflash_jax.target.info import TargetInfo, load_error
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -28,6 +29,7 @@ class Target:
         self.head: Float[Tensor, "V H"] = model.get_output_embeddings().weight.detach()
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
         self.decoder, self.layers = _find_layers(model, info)
+        self.delta_layers = delta.delta_layers(self.layers)
 
     @classmethod
     def load(cls, info: TargetInfo, gpus: Sequence[int], dtype: str) -> "Target":
@@ -39,8 +41,10 @@ class Target:
         if len(gpus) > 1:
             room = {gpu: int(0.9 * torch.cuda.mem_get_info(gpu)[0]) for gpu in gpus}
             where = {"device_map": "balanced", "max_memory": room}
+        if info.quantization:
+            where["quantization_config"] = info.quantization
         try:
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            model, report = info.loader.from_pretrained(
                 info.name,
                 dtype=DTYPES[dtype],
                 use_safetensors=True,  # other weight files are pickles
@@ -78,7 +82,10 @@ class Target:
     def tap(
         self, taps: Sequence[int], tokens: Int[Tensor, "rows length"], **inputs: Any
     ) -> Float[Tensor, "rows length F"]:
-        """The residual stream after each tapped layer. Later layers and the head do not run."""
+        """The residual stream after each tapped layer. Later layers and the head do not run.
+
+        A tap equal to the depth is the final normed state, which the head reads.
+        """
         states: list[Tensor] = []
 
         def keep(module: Any, args: Any, output: Any) -> None:
@@ -87,17 +94,19 @@ class Target:
                 raise _LastTap
 
         with contextlib.ExitStack() as hooks, contextlib.suppress(_LastTap):
-            for layer in taps:
+            for layer in set(taps) - {len(self.layers)}:
                 hooks.enter_context(self.layers[layer].register_forward_hook(keep))
-            self.decoder(input_ids=tokens, use_cache=False, **inputs)
+            keep(None, None, self.decoder(input_ids=tokens, use_cache=False, **inputs)[0])
         return torch.cat(states, dim=-1)
 
     @contextlib.contextmanager
-    def attending_with(self, implementation: str) -> Iterator[None]:
+    def packing(self) -> Iterator[None]:
+        """Within this, a forward pass takes `documents` and keeps them apart."""
         config = self.decoder.config
-        own, config._attn_implementation = config._attn_implementation, implementation
+        own, config._attn_implementation = config._attn_implementation, PACKED
         try:
-            yield
+            with delta.packing(self.delta_layers):
+                yield
         finally:
             config._attn_implementation = own
 

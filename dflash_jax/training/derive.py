@@ -8,15 +8,25 @@ import numpy as np
 
 from dflash_jax.config import DrafterConfig
 from dflash_jax.drafter.spec import DrafterSpec, default_taps
+from dflash_jax.drafter.subset import Subset
+from dflash_jax.drafter.variants import VARIANTS
 from dflash_jax.errors import UserError
+from dflash_jax.formats.engine import HEAD, Stored
+from dflash_jax.target.handoff import to_numpy
 from dflash_jax.target.info import TargetInfo
+from dflash_jax.target.model import Target
 
 
 def derive_spec(asked: DrafterConfig, info: TargetInfo) -> DrafterSpec:
-    """The mask token is a placeholder until `choose_mask_token` has seen the data."""
+    """The mask token and a reduced vocabulary are placeholders until the data has been seen."""
     target, windows = info.config, _windows(asked)
+    variant = VARIANTS[asked.kind or "dflash"]()
     heads, kv_heads, head_dim = _heads(asked, info)
     width = None if info.experts else getattr(target, "intermediate_size", None)
+    if (asked.vocabulary or 0) >= target.vocab_size:
+        raise UserError(
+            f"drafter.vocabulary must be below the target's {target.vocab_size} tokens."
+        )
     return DrafterSpec(
         hidden_size=target.hidden_size,
         intermediate_size=asked.intermediate_size
@@ -25,7 +35,7 @@ def derive_spec(asked: DrafterConfig, info: TargetInfo) -> DrafterSpec:
         kv_heads=kv_heads,
         head_dim=head_dim,
         windows=windows,
-        block_size=asked.block_size or 16,
+        block_size=asked.block_size or variant.block_size,
         target_layers=tuple(asked.target_layers or default_taps(info.depth, len(windows))),
         target_depth=info.depth,
         vocab_size=target.vocab_size,
@@ -34,6 +44,8 @@ def derive_spec(asked: DrafterConfig, info: TargetInfo) -> DrafterSpec:
         max_positions=info.max_positions,
         causal=asked.causal,
         embedding_scale=info.embedding_scale,
+        variant=variant,
+        vocabulary=Subset(tuple(range(asked.vocabulary)) if asked.vocabulary else None),
     )
 
 
@@ -70,12 +82,12 @@ def check_mask_token(token: int, info: TargetInfo) -> None:
         )
 
 
-def choose_mask_token(info: TargetInfo, used_tokens: Callable[[int], np.ndarray]) -> int:
+def choose_mask_token(info: TargetInfo, token_counts: Callable[[], np.ndarray]) -> int:
     """The first embedding row past the tokenizer, else a special token that nothing uses."""
     tokenizer, rows = info.tokenizer, info.config.vocab_size
     if (spare := max(tokenizer.get_vocab().values()) + 1) < rows:
         return spare
-    used = used_tokens(spare)
+    used = token_counts()
     taken = {*info.stop_tokens, tokenizer.pad_token_id, tokenizer.bos_token_id}
     for token, added in sorted(tokenizer.added_tokens_decoder.items(), reverse=True):
         in_template = added.content in str(tokenizer.chat_template)
@@ -91,6 +103,8 @@ def drafter_settings(spec: DrafterSpec) -> dict[str, Any]:
     """The config keys that describe `spec`."""
     same = "block_size", "heads", "kv_heads", "head_dim", "intermediate_size", "rope_theta"
     values = {name: getattr(spec, name) for name in (*same, "mask_token_id", "causal")} | {
+        "kind": spec.variant.name,
+        "vocabulary": spec.vocabulary.tokens and len(spec.vocabulary.tokens),
         "layers": len(spec.windows),
         "target_layers": list(spec.target_layers),
         "layer_types": ["sliding" if window else "full" for window in spec.windows],
@@ -99,17 +113,40 @@ def drafter_settings(spec: DrafterSpec) -> dict[str, Any]:
     return {f"drafter.{name}": value for name, value in values.items()}
 
 
-def check_fits(spec: DrafterSpec, name: str, asked: DrafterConfig, info: TargetInfo) -> None:
-    """Refuse an existing drafter that was made for another target, or that `asked` contradicts."""
+def fitted(stored: Stored, name: str, info: TargetInfo) -> Stored:
+    """An existing drafter, told its target's depth. One made for another target is refused."""
+    spec = stored.spec
     facts = {
         "hidden size": (spec.hidden_size, info.config.hidden_size),
         "vocabulary size": (spec.vocab_size, info.config.vocab_size),
-        "depth": (spec.target_depth, info.depth),
+        "depth": (spec.target_depth or max(info.depth, spec.target_layers[-1] + 2), info.depth),
         "embedding scale": (round(spec.embedding_scale, 2), round(info.embedding_scale, 2)),
     }
     for fact, (its, ours) in facts.items():
         if its != ours:
             raise UserError(f"{name} is for a target of {fact} {its}, but {info.name} has {ours}.")
+    return stored._replace(spec=dataclasses.replace(spec, target_depth=info.depth))
+
+
+def check_shipped(stored: Stored, name: str, target: Target) -> None:
+    """We compute with the target's matrices, so a drafter's own copies must be copies."""
+    spec = stored.spec
+    for tensor, rows in stored.shipped.items():
+        at = np.linspace(0, len(rows) - 1, 256).astype(int)
+        if tensor == HEAD:
+            ours = to_numpy(target.head[spec.vocabulary.rows_of(np.arange(spec.vocab_size))[at]])
+        else:
+            ours = to_numpy(target.embedding[at]).astype(np.float32) * spec.embedding_scale
+        its, ours = rows[at].astype(np.float32), ours.astype(np.float32)
+        if not np.linalg.norm(its - ours) <= 0.02 * np.linalg.norm(ours):
+            raise UserError(
+                f"{name} has a {tensor} that is not that of {target.info.name}. It was made for "
+                "another target, or with matrices of its own, which is not supported."
+            )
+
+
+def check_unchanged(spec: DrafterSpec, name: str, asked: DrafterConfig) -> None:
+    """Refuse keys that contradict an existing drafter."""
     wishes = {f"drafter.{key}": value for key, value in dataclasses.asdict(asked).items()}
     for key, its in drafter_settings(spec).items():
         if wishes[key] not in (None, its):

@@ -4,15 +4,19 @@ import dataclasses
 import importlib.metadata
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from dflash_jax.config import TargetConfig
+from dflash_jax.console import log
 from dflash_jax.errors import UserError, first_line
+from dflash_jax.files import cache_home
 from dflash_jax.target.handoff import gpu_memories
+from dflash_jax.target.info import TargetInfo
+from dflash_jax.target.model import Target
+from dflash_jax.target.size import count_weights
 from dflash_jax.training.cluster import Cluster
 
 
@@ -58,21 +62,15 @@ def group_replicas(gpus: list[int], size: int) -> list[list[int]]:
 
 
 def place(
-    asked: TargetConfig, drafter_gpus: list[int] | None, weights: Callable[[], int], team: Cluster
+    asked: TargetConfig, drafter_gpus: list[int] | None, info: TargetInfo, team: Cluster
 ) -> Placement:
-    """Call before anything starts JAX's back end. `weights()` counts the target's."""
-    cpu_asked = os.environ.get("JAX_PLATFORMS") == "cpu"
-    memories = [] if cpu_asked else gpu_memories()
-    if not memories:
-        hidden = cpu_asked or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-        if asked.gpus or drafter_gpus or (not hidden and Path("/dev/nvidia0").exists()):
-            raise _no_gpu("JAX_PLATFORMS=cpu hides them" if cpu_asked else "torch sees none")
+    """Call before anything starts JAX's back end."""
+    if not (memories := _usable_gpus(bool(asked.gpus or drafter_gpus))):
         team.join(None)
         return Placement([[]], jax.devices("cpu"))
 
     _check_one_cuda_family()
-    target_bytes = weights() * (4 if asked.dtype == "fp32" else 2)
-    size = asked.gpus_per_replica or gpus_per_replica(target_bytes, min(memories))
+    size = _replica_size(asked, info, memories)
     target, drafter = split_gpus(len(memories), asked.gpus, drafter_gpus, size)
     replicas = group_replicas(target, size)
     # JAX never opens the target's GPUs. On its own it leaves room for torch to deliver features;
@@ -88,6 +86,31 @@ def place(
     except RuntimeError as error:
         raise _no_gpu(f"JAX found only the CPU ({first_line(error)})") from None
     return Placement(replicas, devices)
+
+
+def load_alone(asked: TargetConfig, info: TargetInfo) -> Target:
+    """One copy of the target, for work that has no drafter."""
+    gpus: list[int] = []
+    if memories := _usable_gpus(bool(asked.gpus)):
+        size = _replica_size(asked, info, memories)
+        gpus = group_replicas(split_gpus(len(memories), asked.gpus, None, size)[0], size)[0]
+    log.info("target: one copy, on %s", f"GPUs {gpus}" if gpus else "the CPU")
+    return Target.load(info, gpus, asked.dtype or ("bf16" if gpus else "fp32"))
+
+
+def _usable_gpus(named: bool) -> list[int]:
+    """The bytes of each GPU. Finding none is an error if some are named or plainly there."""
+    cpu_asked = os.environ.get("JAX_PLATFORMS") == "cpu"
+    memories = [] if cpu_asked else gpu_memories()
+    hidden = cpu_asked or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not memories and (named or (not hidden and Path("/dev/nvidia0").exists())):
+        raise _no_gpu("JAX_PLATFORMS=cpu hides them" if cpu_asked else "torch sees none")
+    return memories
+
+
+def _replica_size(asked: TargetConfig, info: TargetInfo, memories: list[int]) -> int:
+    size = count_weights(info, 0)[0] * (4 if asked.dtype == "fp32" else 2)
+    return asked.gpus_per_replica or gpus_per_replica(size, min(memories))
 
 
 def _no_gpu(problem: str) -> UserError:
@@ -114,6 +137,5 @@ def _check_one_cuda_family() -> None:
 def keep_compiled_programs() -> None:
     """Turn on JAX's persistent cache, unless the user has chosen a place for it."""
     if not jax.config.values["jax_compilation_cache_dir"]:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "dflash_jax" / "xla"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_home() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

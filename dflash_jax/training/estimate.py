@@ -6,7 +6,7 @@ import math
 from dflash_jax.drafter.weights import weight_shapes
 from dflash_jax.kernels.vocabulary import CHUNK_LOGITS
 from dflash_jax.training.hardware import Card
-from dflash_jax.training.step import StepPlan
+from dflash_jax.training.plan import StepPlan
 
 # Shares of a card's peak, as measured on an H100: the drafter apart from its optimizer, and a
 # compiled dense target.
@@ -45,7 +45,7 @@ def drafter_bytes(plan: StepPlan, devices: int) -> dict[str, float]:
         "weights": item * weights,
         "masters and moments": 12 * weights / devices,
         "embedding and head": 2 * item * spec.vocab_size * hidden,
-        "features": item * each * plan.tokens * spec.feature_size,
+        "features": item * each * plan.tokens * plan.feature_width,
         "activations": working,
         "float32 gradients": 4 * weights if each > 1 or devices > 1 else 0,
     }
@@ -53,7 +53,7 @@ def drafter_bytes(plan: StepPlan, devices: int) -> dict[str, float]:
 
 def target_bytes(plan: StepPlan, target: TargetSize) -> float:
     """One replica: its weights, its features twice, and one layer's activations."""
-    per_token = 2 * plan.spec.feature_size + 16 * plan.spec.hidden_size
+    per_token = 2 * plan.feature_width + 16 * plan.spec.hidden_size
     return target.item_bytes * (target.weights + plan.tokens * per_token)
 
 

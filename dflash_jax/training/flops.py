@@ -2,19 +2,20 @@
 
 import numpy as np
 
-from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.training.plan import StepPlan
 
 
-def pack_flops(spec: DrafterSpec, tokens: int, anchors: int, positions: np.ndarray) -> float:
+def pack_flops(plan: StepPlan, tokens: int, positions: np.ndarray) -> float:
     """Forward and backward on one pack whose anchors are drawn from `positions`."""
     if not len(positions):
         return 0.0
-    anchors = min(anchors, len(positions))
+    spec, anchors = plan.spec, min(plan.anchors, len(positions))
     hidden, slots = spec.hidden_size, anchors * spec.block_size
     q_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     # A product costs 2 forward, 2 for its input's gradient and 2 for its weight's.
     total = 4.0 * tokens * spec.feature_size * hidden
-    total += 4.0 * (slots - anchors) * hidden * spec.vocab_size
+    rows, head = anchors * spec.drafted, hidden * plan.objective.vocabulary.size(spec.vocab_size)
+    total += 4.0 * rows * head + plan.reads_teacher * 2.0 * min(rows, tokens) * head
     for window in spec.windows:
         keys = np.minimum(positions, window or np.inf).mean() + spec.block_size
         total += 6.0 * slots * hidden * (2 * q_width + 2 * kv_width + 3 * spec.intermediate_size)

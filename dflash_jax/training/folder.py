@@ -27,16 +27,23 @@ class RunFolder:
         self.config, self.log = path / "config.yaml", path / "train.log"
         self.metrics, self.checkpoints = path / "metrics.jsonl", path / "checkpoints"
         self.export, self.tokens, self.answers = path / "export", path / "tokens", path / "answers"
+        self.report = path / "report.html"
         self._lock = path / ".dflash_jax.lock"
 
     def check_usable(self) -> None:
         """Refuse a folder in which a run could overwrite something that is not its own."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--out {self.path} is a file. Name a folder.")
-        is_run = self._lock.exists() or (
-            self.config.exists() and "format_version" in settings.read_yaml(self.config)
+        is_run = self._lock.exists() or self.has_config()
+        ours = (
+            self.config,
+            self.log,
+            self.metrics,
+            self.checkpoints,
+            self.export,
+            self.tokens,
+            self.report,
         )
-        ours = self.config, self.log, self.metrics, self.checkpoints, self.export, self.tokens
         if not is_run and (clashes := [path.name for path in ours if path.exists()]):
             raise UserError(
                 f"--out {self.path} is not a run, and its {clashes[0]} would be overwritten. "
@@ -55,6 +62,14 @@ class RunFolder:
                 ) from None
             recover_folder(self.export)
             yield
+
+    def has_config(self) -> bool:
+        return self.config.is_file() and "format_version" in settings.read_yaml(self.config)
+
+    def stored_config(self) -> Config:
+        if not self.has_config():
+            raise UserError(f"{self.path} is not a run: it has no config.yaml of one.")
+        return settings.build(self.stored_settings())
 
     def has_checkpoint(self) -> bool:
         return self.checkpoints.is_dir() and any(map(str.isdigit, os.listdir(self.checkpoints)))
@@ -92,3 +107,11 @@ class RunFolder:
             "versions": versions,
         }
         write_text(self.config, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+
+
+def run_around(path: Path) -> RunFolder | None:
+    """The run that `path` is, or whose export or checkpoint it is."""
+    path = path.expanduser().absolute()
+    up = 1 if path.name == "export" else 2 if path.parent.name == "checkpoints" else 0
+    folder = RunFolder(str([path, *path.parents][up]))
+    return folder if folder.has_config() else None

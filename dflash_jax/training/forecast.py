@@ -9,18 +9,18 @@ import numpy as np
 
 from dflash_jax.config import Config
 from dflash_jax.data.prepare import sample_documents
-from dflash_jax.data.rows import find_file
-from dflash_jax.data.template import ChatEncoder
+from dflash_jax.data.sources import find_data
 from dflash_jax.errors import UserError, did_you_mean
 from dflash_jax.target.handoff import gpu_memories
 from dflash_jax.target.info import read_target
 from dflash_jax.target.size import count_weights
 from dflash_jax.training import derive, estimate
+from dflash_jax.training.corpus import encoder_for, lengths_for
 from dflash_jax.training.devices import gpus_per_replica, split_gpus
 from dflash_jax.training.flops import pack_flops
 from dflash_jax.training.hardware import CARDS, Card
-from dflash_jax.training.setup import drafter_for, lengths_for, step_count, step_plan
-from dflash_jax.training.step import StepPlan
+from dflash_jax.training.plan import StepPlan
+from dflash_jax.training.setup import drafter_for, step_count, step_plan
 
 _GIB = 2**30
 _QUEUED = 2  # steps' worth of features that wait beside the one in use
@@ -74,22 +74,19 @@ def forecast(config: Config, gpus: int | None, card_name: str) -> dict[str, Any]
         raise UserError(f"Unknown --card {card_name!r}. {did_you_mean(card_name, CARDS)}")
     if not (config.target.model and config.data.path):
         raise UserError("A plan needs --target and --data.")
-    path = find_file("data.path", config.data.path)
+    data = find_data("data.path", config.data.path, config.data.max_rows, config.train.seed)
     info = read_target(config.target.model, config.target.trust_remote_code)
     spec, _ = drafter_for(config.drafter, info)
     tokens, max_length = lengths_for(config.data, info)
-    plan = step_plan(config, spec, tokens, 1, config.train.precision or "bf16")
-    weights, multiplied = count_weights(info, max(spec.target_layers) + 1)
+    plan = step_plan(config, info, spec, tokens, 1, config.train.precision or "bf16")
+    weights, multiplied = count_weights(info, max(plan.taps) + 1)
     target = estimate.TargetSize(weights, multiplied, 4 if config.target.dtype == "fp32" else 2)
 
-    encoder = ChatEncoder(info.tokenizer, info.stop_tokens, config.data.thinking)
-    documents, share = sample_documents(path, encoder, max_length)
+    documents, share = sample_documents(data, encoder_for(info, config.data.thinking, max_length))
     total = sum(len(mask) for _, mask in documents) / share
     positions = np.concatenate([np.flatnonzero(mask) for _, mask in documents])
     # The step computes every anchor's block, padding included.
-    flops = pack_flops(
-        spec, tokens, plan.anchors, np.resize(positions, plan.anchors + len(positions))
-    )
+    flops = pack_flops(plan, tokens, np.resize(positions, plan.anchors + len(positions)))
     job = _Job(config, plan, target, CARDS[card_name], math.ceil(total / tokens), flops)
 
     named = [*(config.target.gpus or ()), *(config.train.gpus or ())]

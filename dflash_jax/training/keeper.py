@@ -6,17 +6,22 @@ import shutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from dflash_jax import settings
+from dflash_jax.config import Config
 from dflash_jax.console import log
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.errors import UserError
 from dflash_jax.formats import checkpoints
-from dflash_jax.formats.engine import read_notes, write_export
+from dflash_jax.formats.engine import HostWeights, Stored, read_notes, write_export
 from dflash_jax.training import sharding
 from dflash_jax.training.cluster import Cluster
 from dflash_jax.training.folder import RunFolder
 from dflash_jax.training.state import State, state_to_host
+
+_RECIPE = (
+    *("drafter.", "loss.", "optim.", "data.thinking", "data.max_length", "data.pack_tokens"),
+    *("train.steps", "train.anchors", "train.packs_per_step", "train.precision", "train.seed"),
+)
 
 
 class Best(NamedTuple):
@@ -46,8 +51,18 @@ def read_newest(folder: RunFolder) -> Saved | None:
     return None
 
 
+def recipe_notes(config: Config) -> dict[str, Any]:
+    """What an export says of how it was trained. It is meant to be shared, so it names no data."""
+    recipe = {
+        key: value
+        for key, value in settings.settings_of(config).items()
+        if key.startswith(_RECIPE) and value is not None
+    }
+    return {"target": config.target.model, "recipe": recipe}
+
+
 class Keeper:
-    """`identity` goes into every checkpoint; `embedding` is as `write_export` takes it.
+    """`identity` goes into every checkpoint, and `notes` and `shipped` into every export.
 
     Every process helps to gather a checkpoint, and only the leader touches the folder.
     """
@@ -59,11 +74,12 @@ class Keeper:
         identity: dict[str, Any],
         keep: int,
         resumed_at: int | None,
-        embedding: np.ndarray | None,
+        notes: dict[str, Any],
+        shipped: HostWeights,
         team: Cluster,
     ) -> None:
         self._folder, self._spec, self._identity = folder, spec, identity
-        self._keep, self._embedding, self._team = keep, embedding, team
+        self._keep, self._notes, self._shipped, self._team = keep, notes, shipped, team
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "keeper")
         self._writes: list[concurrent.futures.Future[None]] = []
         self._saving: concurrent.futures.Future[None] | None = None
@@ -71,9 +87,9 @@ class Keeper:
         self.best: Best | None = None
         if resumed_at is not None and team.leads:
             self._set_aside_after(resumed_at)
-            notes = read_notes(folder.export) if folder.export.exists() else {}
-            if notes.get("evaluation") == identity["evaluation"] and "accept_length" in notes:
-                self.best = Best(notes["step"], notes["accept_length"])
+            last = read_notes(folder.export) if folder.export.exists() else {}
+            if last.get("evaluation") == identity["evaluation"] and "accept_length" in last:
+                self.best = Best(last["step"], last["accept_length"])
 
     def _set_aside_after(self, resumed_at: int) -> None:
         for step in checkpoints.saved_steps(self._folder.checkpoints):
@@ -85,7 +101,7 @@ class Keeper:
 
     def offer(self, state: State, step: int, accept_length: float | None) -> None:
         """Export these weights if they are the best so far, or if there is no score to go by."""
-        notes = {"step": step, "evaluation": self._identity["evaluation"]}
+        notes = self._notes | {"step": step, "evaluation": self._identity["evaluation"]}
         if accept_length is not None:
             if self.best is not None and accept_length <= self.best.accept_length:
                 return
@@ -93,7 +109,9 @@ class Keeper:
             notes["accept_length"] = accept_length
         self.wait()
         weights = {name: sharding.to_host(weight) for name, weight in state.weights.items()}
-        self._later(write_export, self._folder.export, self._spec, weights, notes, self._embedding)
+        self.later(
+            write_export, self._folder.export, Stored(self._spec, weights, self._shipped), notes
+        )
 
     def save(self, state: State, step: int, skipped_steps: int) -> None:
         if step == self.saved_at:
@@ -114,10 +132,10 @@ class Keeper:
             if self._team.leads:
                 checkpoints.prune(folder, self._keep, best)
 
-        self._saving = self._later(write)
+        self._saving = self.later(write)
         self.saved_at = step
 
-    def _later(self, function: Callable[..., None], *args: Any) -> concurrent.futures.Future[None]:
+    def later(self, function: Callable[..., None], *args: Any) -> concurrent.futures.Future[None]:
         self._writes.append(self._thread.submit(function, *args))
         return self._writes[-1]
 

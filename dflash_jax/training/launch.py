@@ -12,7 +12,7 @@ from typing import IO
 
 from dflash_jax import settings
 from dflash_jax.console import log, logging_to
-from dflash_jax.data.rows import find_file
+from dflash_jax.data.sources import find_data
 from dflash_jax.errors import UserError, first_line
 from dflash_jax.training.cluster import Cluster
 from dflash_jax.training.folder import RunFolder
@@ -28,9 +28,9 @@ def launch(given: settings.Settings) -> int:
     folder.check_usable()
     config = folder.configure(given)
     settings.require(config)
-    find_file("data.path", config.data.path)
+    find_data("data.path", config.data.path)
     if config.data.eval_path:
-        find_file("data.eval_path", config.data.eval_path)
+        find_data("data.eval_path", config.data.eval_path)
     team = Cluster.from_environment()
 
     with contextlib.ExitStack() as stack:

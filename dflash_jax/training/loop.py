@@ -15,8 +15,8 @@ import numpy as np
 
 from dflash_jax.config import TrainConfig
 from dflash_jax.console import log, progress
-from dflash_jax.drafter.weights import Weights
 from dflash_jax.training.cluster import Cluster
+from dflash_jax.training.evaluator import Evaluator
 from dflash_jax.training.feed import Delivery, Feed
 from dflash_jax.training.keeper import Keeper
 from dflash_jax.training.meter import Meter
@@ -27,6 +27,7 @@ from dflash_jax.training.watchdog import Watchdog
 
 _PROFILED = range(3, 6)  # steps since the start, past any warm-up
 _POLL_EVERY = 10
+_REPORT_EVERY = 600  # seconds
 
 
 @dataclasses.dataclass
@@ -35,7 +36,8 @@ class Loop:
     steps: range  # zero-based; the logs count steps done
     advance: Callable[[State, Batch, np.float32], tuple[State, Metrics]]
     rate: Callable[[int], float]
-    evaluate: Callable[[Weights], float] | None
+    evaluator: Evaluator | None
+    report: Callable[[], None]  # writes report.html
     feed: Feed
     meter: Meter
     metrics: MetricsLog | None  # the leading process has it
@@ -49,7 +51,7 @@ class Loop:
 
     def run(self) -> int:
         """Returns the number of the signal that ended the run early, or 0."""
-        last = self.steps.stop
+        last, reported = self.steps.stop, time.monotonic()
         self.meter.restart()
         self.watchdog.expect_beats(self.every.stall_seconds)
         with (
@@ -75,6 +77,9 @@ class Loop:
                 if done % self.every.save_every == 0 or done == last or stopping:
                     with self._paused():
                         self.keeper.save(self.state, done, self.meter.skipped)
+                if stopping or done == last or time.monotonic() > reported + _REPORT_EVERY:
+                    reported = time.monotonic()
+                    self.keeper.later(self.report)
                 self.keeper.check()
                 if stopping and done < last:
                     self.keeper.wait()
@@ -87,13 +92,12 @@ class Loop:
         """Evaluate the present weights, and export them if they are the best."""
         if self.metrics is None:
             return
-        score = self.evaluate(self.state.weights) if self.evaluate else None
-        if score is not None:
-            self.metrics.write({"step": done, "eval_accept_length": score})
+        row = self.evaluator.row(self.state.weights) if self.evaluator else {}
+        if row:
+            self.metrics.write({"step": done, **row})
         if export:
-            self.keeper.offer(
-                self.state, done, None if score is None or math.isnan(score) else score
-            )
+            score = row.get("eval_accept_length", math.nan)
+            self.keeper.offer(self.state, done, None if math.isnan(score) else score)
 
     def _launch(self, step: int) -> None:
         if not self.feed.ready():

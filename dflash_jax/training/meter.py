@@ -8,7 +8,8 @@ import numpy as np
 from dflash_jax.data.packs import Pack
 from dflash_jax.errors import UserError
 from dflash_jax.training.flops import pack_flops
-from dflash_jax.training.step import Metrics, StepPlan
+from dflash_jax.training.plan import StepPlan
+from dflash_jax.training.step import Metrics
 
 MAX_BAD_STEPS = 20
 
@@ -34,7 +35,7 @@ class Meter:
         for pack in packs:
             self._tokens += pack.used
             positions = pack.positions[pack.supervised]
-            self._flops += pack_flops(self._plan.spec, pack.used, self._plan.anchors, positions)
+            self._flops += pack_flops(self._plan, pack.used, positions)
         broken = bool(metrics.anchors > 0 and not metrics.applied)
         self.skipped += broken
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if broken else 0

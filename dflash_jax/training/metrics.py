@@ -1,5 +1,6 @@
 """Where a run's numbers go: the log, metrics.jsonl and wandb."""
 
+import contextlib
 import datetime
 import json
 import math
@@ -32,11 +33,12 @@ class MetricsLog:
     def __init__(self, path: Path, resumed_at: int | None, wandb: "Wandb") -> None:
         self._path, self._wandb = path, wandb
         last = -1 if resumed_at is None else resumed_at
-        lines = path.read_text(errors="replace").splitlines() if path.exists() else []
-        write_text(path, "".join(f"{line}\n" for line in lines if _step_of(line) <= last))
+        kept = (row for row in read_metrics(path) if row["step"] <= last)
+        write_text(path, "".join(f"{json.dumps(row)}\n" for row in kept))
 
     def write(self, row: dict[str, Any], seconds_left: float | None = None) -> None:
         words = [form.format(row[name]) for name, form in _SHOWN.items() if name in row]
+        words += [f"{name}={row[name]:.3f}" for name in row if name.startswith("eval_tree_")]
         if seconds_left is not None:
             words.append(f"left={datetime.timedelta(seconds=round(seconds_left))}")
         log.info("%s", " ".join(words))
@@ -46,11 +48,12 @@ class MetricsLog:
         self._wandb.log(row)
 
 
-def _step_of(line: str) -> float:
-    try:
-        return json.loads(line)["step"]
-    except (ValueError, KeyError, TypeError):  # a kill can cut the last line short
-        return math.inf
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    rows = []
+    for line in path.read_text(errors="replace").splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):  # a kill can cut the last line short
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and type(row.get("step")) is int]
 
 
 class Wandb:

@@ -1,52 +1,77 @@
-"""AdamW with clipping, on each device's shard of the float32 masters, and its learning rate."""
+"""AdamW or Muon with clipping, on each device's shard of the float32 masters."""
 
 import dataclasses
 import math
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
 
-from dflash_jax.drafter.weights import Weights
+from dflash_jax.drafter.weights import Weights, is_hidden_matrix
+from dflash_jax.training import muon
+
+# A weight that Muon trains has its momentum in mu, and no nu.
+Moments: TypeAlias = optax.ScaleByAdamState
 
 
 @dataclasses.dataclass(frozen=True)
-class AdamW:
+class Optimizer:
+    name: str = "adamw"  # or "muon", for the hidden matrices; the rest always takes AdamW
     weight_decay: float = 0.0  # on matrices only
     clip: float = 1.0  # the largest gradient norm; 0 turns clipping off
 
-    def init(self, masters: Weights) -> optax.ScaleByAdamState:
-        return optax.scale_by_adam().init(masters)
+    def init(self, masters: Weights) -> Moments:
+        zeros = optax.scale_by_adam().init(masters)
+        by_adam = [name for name in masters if self.name == "adamw" or not is_hidden_matrix(name)]
+        return zeros._replace(nu={name: jnp.zeros_like(masters[name]) for name in by_adam})
 
     def update(
         self,
+        weights: Weights,
         masters: Weights,
-        moments: optax.ScaleByAdamState,
+        moments: Moments,
         gradients: Weights,
         norm: Float[Array, ""],
         rate: Float[Array, ""],
         apply: Bool[Array, ""],
-    ) -> tuple[Weights, optax.ScaleByAdamState]:
-        """The new masters and moments, or the old ones unless `apply`.
+    ) -> tuple[Weights, Moments]:
+        """The new masters and moments, or the old ones unless `apply`. Runs inside `shard_map`.
 
         `norm` is that of the whole gradient: optax's own clipping would see only this shard's.
+        `weights` give the whole shapes and the precision of products.
         """
         shrink = self.clip / jnp.maximum(norm, self.clip) if self.clip else 1.0
         clipped = {name: g.astype(jnp.float32) * shrink for name, g in gradients.items()}
-        directions, new_moments = optax.scale_by_adam().update(clipped, moments)
+        mu: Weights = moments.mu
+        nu: Weights = moments.nu
+        by_adam = {name: clipped.pop(name) for name in nu}
+        directions, new = optax.scale_by_adam().update(
+            by_adam, moments._replace(mu={name: mu[name] for name in nu})
+        )
+        orthogonal, momenta = muon.directions(clipped, mu, weights)
+        directions, new = directions | orthogonal, new._replace(mu=new.mu | momenta)
         moved = {
             name: w - rate * (directions[name] + (self.weight_decay if w.ndim == 2 else 0.0) * w)
             for name, w in masters.items()
         }
-        return jax.tree.map(
-            lambda new, old: jnp.where(apply, new, old), (moved, new_moments), (masters, moments)
-        )
+        return jax.tree.map(lambda a, b: jnp.where(apply, a, b), (moved, new), (masters, moments))
 
 
-def learning_rate(step: int, steps: int, peak: float, warmup: float) -> float:
-    """The rate of zero-based `step`: linear over the share `warmup` of `steps`, then a cosine."""
+_WSD_DECAY = 0.2  # the share of the steps after the warm-up over which wsd falls
+
+# The share of the peak rate, from the share of the steps after the warm-up that are done.
+SCHEDULES = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "wsd": lambda done: min(1.0, (1 - done) / _WSD_DECAY),
+}
+
+
+def learning_rate(step: int, steps: int, peak: float, warmup: float, schedule: str) -> float:
+    """The rate of zero-based `step`: linear over the share `warmup` of `steps`, then falling."""
     rising = math.ceil(warmup * steps)
     if step < rising:
         return peak * (step + 1) / rising
-    return peak * (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
+    return peak * SCHEDULES[schedule]((step - rising) / (steps - rising))

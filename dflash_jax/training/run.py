@@ -12,29 +12,31 @@ from jax.sharding import Mesh
 
 from dflash_jax.console import log
 from dflash_jax.errors import UserError
+from dflash_jax.evaluation.answers import cached_answers
+from dflash_jax.evaluation.replay import Replay
 from dflash_jax.files import digest
+from dflash_jax.formats.engine import shipped_rows
+from dflash_jax.target.agreement import report_agreement
 from dflash_jax.target.checks import choose_extractor
 from dflash_jax.target.model import Target
-from dflash_jax.training import sharding, state
+from dflash_jax.training import derive, sharding, state
+from dflash_jax.training.corpus import open_corpus
 from dflash_jax.training.devices import keep_compiled_programs
 from dflash_jax.training.estimate import weight_count
+from dflash_jax.training.evaluator import Evaluator, compile_draft
 from dflash_jax.training.feed import Feed
 from dflash_jax.training.folder import RunFolder
 from dflash_jax.training.hardware import peak_flops
-from dflash_jax.training.keeper import Keeper, Saved, read_newest
+from dflash_jax.training.keeper import Keeper, Saved, read_newest, recipe_notes
 from dflash_jax.training.loop import Loop
 from dflash_jax.training.meter import Meter
 from dflash_jax.training.metrics import MetricsLog, Wandb
 from dflash_jax.training.optimizer import learning_rate
-from dflash_jax.training.setup import Setup, open_corpus
+from dflash_jax.training.reporting import write_report
+from dflash_jax.training.setup import Setup, settle
 from dflash_jax.training.step import compile_step, prepare_frozen
 from dflash_jax.training.watchdog import Watchdog
-from dflash_jax.training.wiring import (
-    compile_draft,
-    feature_sources,
-    frozen_matrices,
-    make_evaluator,
-)
+from dflash_jax.training.wiring import feature_sources, frozen_matrices
 
 
 def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -> int:
@@ -43,7 +45,8 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     saved = read_newest(folder)
     record = saved.record if saved else {}
-    setup, corpus = open_corpus(setup, folder, record.get("data"))
+    corpus = open_corpus(setup.config, setup.info, folder, setup.team, record.get("data"))
+    setup = settle(setup, corpus, resuming=bool(saved))
     config, plan, team = setup.config, setup.plan, setup.team
     assert config.train.steps is not None and config.train.packs_per_step
     steps = range(record.get("step", 0), config.train.steps)
@@ -60,7 +63,8 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
         stack.callback(background.shutdown, cancel_futures=True)
         target_dtype = jnp.bfloat16 if config.target.dtype == "bf16" else jnp.float32
         step = background.submit(compile_step, plan, mesh, target_dtype)
-        draft = background.submit(compile_draft, plan, mesh, target_dtype)
+        budgets = sorted(set(config.train.tree_budgets or ()))
+        draft = background.submit(compile_draft, plan, mesh, target_dtype, budgets)
         initial = background.submit(_initial_state, setup, mesh, saved)
         del saved
 
@@ -80,34 +84,43 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
                 f"target.model={config.target.model} has other weights than the run {folder.path} "
                 "was trained for. Name another --out, with drafter.init_from to build on it."
             )
+        if setup.warm_start:
+            derive.check_shipped(setup.warm_start, str(config.drafter.init_from), target)
         if team.leads:
             folder.write_config(config)
 
-        taps = plan.spec.target_layers
+        taps = plan.taps
         extractors = [
             choose_extractor(t, taps, plan.tokens, config.target.compile) for t in targets
         ]
         ready = time.monotonic() - loaded
         log.info("target: %s; checked and ready in %.1f s", extractors[0].description, ready)
+        if not record and team.leads:
+            sample = (n for index in range(4) for n in corpus.stream[index].documents)
+            report_agreement(target, map(corpus.store.document, sample))
         sources = feature_sources(setup, corpus, folder, target, extractors)
         matrices = frozen_matrices(mesh, target)
         frozen = prepare_frozen(plan, mesh, *matrices)
-        evaluate = make_evaluator(
-            setup, corpus, folder, target, extractors[0], matrices, draft.result
-        )
+        evaluator = None
+        if corpus.prompts and team.leads:
+            limits = config.data.eval_tokens, corpus.encoder.max_length
+            answers = cached_answers(folder.answers, target, corpus.prompts, *limits)
+            replay = Replay(corpus.prompts, answers, plan.tokens)
+            evaluator = Evaluator(plan, replay, extractors[0], matrices, draft.result, budgets)
         compiled = step.result()
 
         resumed_at = record.get("step")
         initial.result()  # its collectives must come before any other, on every process
         team.meet()
-        scaled = sharding.to_host(frozen.embedding) if plan.spec.embedding_scale != 1 else None
+        shipped = shipped_rows(plan.spec, plan.dtype, *(x.addressable_data(0) for x in matrices))
         keeper = Keeper(
             folder,
             plan.spec,
             identity,
             config.train.keep_checkpoints,
             resumed_at,
-            scaled,
+            recipe_notes(config),
+            shipped,
             team,
         )
         stack.callback(keeper.close)
@@ -118,17 +131,21 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
             )
             stack.push(lambda kind, *_: wandb.close(failed=kind is not None))
             metrics = MetricsLog(folder.metrics, resumed_at, wandb)
-        feature_type = plan.spec.feature_size, target.dtype
+        feature_type = plan.feature_width, target.dtype
         packs, seed = config.train.packs_per_step, config.train.seed
         feed = Feed(corpus.stream, sources, mesh, feature_type, packs, seed, steps)
         stack.callback(feed.close)
+        optim = config.optim
         peak = peak_flops(mesh.devices.flat[0].device_kind, plan.precision)
         loop = Loop(
             state=initial.result(),
             steps=steps,
             advance=lambda state, batch, rate: compiled(state, frozen, batch, rate),
-            rate=lambda n: learning_rate(n, steps.stop, config.optim.lr, config.optim.warmup),
-            evaluate=evaluate,
+            rate=lambda n: learning_rate(n, steps.stop, optim.lr, optim.warmup, optim.schedule),
+            evaluator=evaluator,
+            report=lambda: (
+                write_report(folder, config, corpus.encoder, evaluator) if team.leads else None
+            ),
             feed=feed,
             meter=Meter(plan, peak and peak * mesh.size, record.get("skipped_steps", 0)),
             metrics=metrics,
@@ -163,6 +180,8 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
 
 def _describe(setup: Setup) -> None:
     plan, spec, devices = setup.plan, setup.plan.spec, setup.placement.drafter
+    if plan.precision == "fp8" and not plan.fp8_head:
+        log.info("precision: this loss needs finer logits than fp8's, so the head runs in bf16")
     size, replicas = weight_count(plan), setup.placement.replicas
     log.info(
         "drafter: %d layers, %.1fM weights, block %d, taps %s, mask token %d",
@@ -177,10 +196,10 @@ def _describe(setup: Setup) -> None:
 
 
 def _initial_state(setup: Setup, mesh: Mesh, saved: Saved | None) -> state.State:
-    spec, dtype = setup.plan.spec, setup.plan.dtype
+    plan = setup.plan
     if saved:
-        return state.state_from_host(spec, dtype, mesh, saved.arrays)
+        return state.state_from_host(plan, mesh, saved.arrays)
     if setup.warm_start:
-        return state.new_state(spec, dtype, mesh, state.place_masters(setup.warm_start, mesh))
-    masters = state.random_masters(spec, setup.config.train.seed, mesh)
-    return state.new_state(spec, dtype, mesh, masters)
+        return state.new_state(plan, mesh, state.place_masters(setup.warm_start.weights, mesh))
+    masters = state.random_masters(plan.spec, setup.config.train.seed, mesh)
+    return state.new_state(plan, mesh, masters)

@@ -7,13 +7,12 @@ import jax
 import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
-from jax.typing import DTypeLike
 
 from dflash_jax.drafter.layers import initial_weight
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.weights import Weights, weight_shapes
 from dflash_jax.training import sharding
-from dflash_jax.training.optimizer import AdamW
+from dflash_jax.training.plan import StepPlan
 from dflash_jax.training.sharding import SPLIT, WHOLE
 
 
@@ -26,27 +25,26 @@ class State(NamedTuple):
 STATE_SPECS: Any = State(WHOLE, SPLIT, optax.ScaleByAdamState(WHOLE, SPLIT, SPLIT))  # type: ignore[arg-type]
 
 
-def _from_masters(
-    shapes: dict[str, tuple[int, ...]], dtype: DTypeLike, masters: Weights, moments: Any
-) -> State:
-    weights = {name: w[: shapes[name][0]].astype(dtype) for name, w in masters.items()}
-    return State(weights, masters, AdamW().init(masters) if moments is None else moments)
+def _from_masters(plan: StepPlan, masters: Weights, moments: Any) -> State:
+    shapes = weight_shapes(plan.spec)
+    weights = {name: w[: shapes[name][0]].astype(plan.dtype) for name, w in masters.items()}
+    return State(weights, masters, plan.optimizer.init(masters) if moments is None else moments)
 
 
-def _builder(spec: DrafterSpec, dtype: DTypeLike, mesh: Mesh) -> Any:
+def _builder(plan: StepPlan, mesh: Mesh) -> Any:
     return jax.jit(
-        functools.partial(_from_masters, weight_shapes(spec), dtype),
+        functools.partial(_from_masters, plan),
         out_shardings=jax.tree.map(lambda s: NamedSharding(mesh, s), STATE_SPECS),
         donate_argnums=(0, 1),
     )
 
 
-def abstract_state(spec: DrafterSpec, dtype: DTypeLike, mesh: Mesh) -> State:
+def abstract_state(plan: StepPlan, mesh: Mesh) -> State:
     masters = {
         name: jax.ShapeDtypeStruct((rows + -rows % mesh.size, *rest), np.float32)
-        for name, (rows, *rest) in weight_shapes(spec).items()
+        for name, (rows, *rest) in weight_shapes(plan.spec).items()
     }
-    return _builder(spec, dtype, mesh).eval_shape(masters, None)
+    return _builder(plan, mesh).eval_shape(masters, None)
 
 
 def random_masters(spec: DrafterSpec, seed: int, mesh: Mesh) -> Weights:
@@ -58,8 +56,14 @@ def random_masters(spec: DrafterSpec, seed: int, mesh: Mesh) -> Weights:
         key = jax.random.fold_in(jax.random.key(seed), number)
         return sharding.pad_rows(initial_weight(shape, key), mesh.size)
 
+    def start(number: int, name: str, shape: tuple[int, ...]) -> Any:
+        fixed = spec.variant.initial_weight(name, shape)
+        if fixed is None:
+            return draw(shape, np.uint32(seed), number)
+        return sharding.place(fixed, mesh, SPLIT)
+
     shapes = sorted(weight_shapes(spec).items())
-    return {name: draw(shape, np.uint32(seed), i) for i, (name, shape) in enumerate(shapes)}
+    return {name: start(number, name, shape) for number, (name, shape) in enumerate(shapes)}
 
 
 def place_masters(weights: dict[str, np.ndarray], mesh: Mesh) -> Weights:
@@ -68,11 +72,11 @@ def place_masters(weights: dict[str, np.ndarray], mesh: Mesh) -> Weights:
     }
 
 
-def new_state(spec: DrafterSpec, dtype: DTypeLike, mesh: Mesh, masters: Weights) -> State:
-    return _builder(spec, dtype, mesh)(masters, None)
+def new_state(plan: StepPlan, mesh: Mesh, masters: Weights) -> State:
+    return _builder(plan, mesh)(masters, None)
 
 
-def state_from_host(spec: DrafterSpec, dtype: DTypeLike, mesh: Mesh, saved: Any) -> State:
+def state_from_host(plan: StepPlan, mesh: Mesh, saved: Any) -> State:
     """The inverse of `state_to_host`, on any number of devices."""
     optimizer = saved["optimizer"]
     moments = optax.ScaleByAdamState(
@@ -80,7 +84,7 @@ def state_from_host(spec: DrafterSpec, dtype: DTypeLike, mesh: Mesh, saved: Any)
         place_masters(optimizer["mu"], mesh),
         place_masters(optimizer["nu"], mesh),
     )
-    return _builder(spec, dtype, mesh)(place_masters(saved["weights"], mesh), moments)
+    return _builder(plan, mesh)(place_masters(saved["weights"], mesh), moments)
 
 
 def state_to_host(state: State) -> dict[str, Any]:

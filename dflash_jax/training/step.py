@@ -1,6 +1,5 @@
 """One optimizer step as one program: anchors, loss and gradient of each pack, reduce, update."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -12,40 +11,18 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from dflash_jax.drafter.anchors import Labels, draw_anchors, labels_at
-from dflash_jax.drafter.objective import Frozen, block_loss, draft_states, slot_weights
-from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.drafter.objective import Frozen, block_loss, draft_states
 from dflash_jax.drafter.weights import Weights, build_drafter, quantize_weights
 from dflash_jax.kernels import fp8
-from dflash_jax.kernels.attention import Backend
 from dflash_jax.kernels.compiler import compile_for
 from dflash_jax.training import sharding
-from dflash_jax.training.optimizer import AdamW
+from dflash_jax.training.plan import StepPlan
 from dflash_jax.training.sharding import AXIS, SPLIT, WHOLE
 from dflash_jax.training.state import STATE_SPECS, State, abstract_state
 
 
-@dataclasses.dataclass(frozen=True)
-class StepPlan:
-    """Everything that is compiled into the step."""
-
-    spec: DrafterSpec
-    packs: int  # per step, over all devices, empty ones included
-    tokens: int  # per pack
-    anchors: int  # per pack
-    gamma: float
-    precision: str = "fp32"
-    backend: Backend = "xla"
-    remat: bool = False
-    loss_scale: float = 1.0
-    optimizer: AdamW = dataclasses.field(default_factory=AdamW)
-
-    @property
-    def dtype(self) -> DTypeLike:
-        return jnp.float32 if self.precision == "fp32" else jnp.bfloat16
-
-
 class Batch(NamedTuple):
-    features: Float[Array, "packs T F"]
+    features: Float[Array, "packs T F"]  # the states of the plan's taps
     tokens: Int[Array, "packs T"]
     supervised: Bool[Array, "packs T"]
     positions: Int[Array, "packs T"]
@@ -60,12 +37,12 @@ class Metrics(NamedTuple):
     applied: Bool[Array, ""]  # false if the step was empty or not finite, and changed nothing
 
 
-def pack_anchors(pack: Any, count: int) -> Int[Array, " A"]:
+def pack_anchors(lottery: Any, supervised: Any, positions: Any, count: int) -> Int[Array, " A"]:
     """The anchors of one row of a batch."""
     # The seed's own stream initialises the weights; its last branch is kept for anchors.
-    stream = jax.random.fold_in(jax.random.key(pack.lottery[0]), 2**31 - 1)
-    key = jax.random.fold_in(stream, pack.lottery[1])
-    return draw_anchors(key, pack.supervised, pack.positions, count)
+    stream = jax.random.fold_in(jax.random.key(lottery[0]), 2**31 - 1)
+    key = jax.random.fold_in(stream, lottery[1])
+    return draw_anchors(key, supervised, positions, count)
 
 
 def local_gradients(
@@ -74,31 +51,32 @@ def local_gradients(
     """This device's share of the step's gradient, and of its loss, accepted slots and anchors."""
 
     def prepare(pack: Batch) -> tuple[Array, Labels]:
-        anchors = pack_anchors(pack, plan.anchors)
-        size = plan.spec.block_size
-        return anchors, labels_at(anchors, pack.tokens, pack.supervised, pack.positions, size)
+        anchors = pack_anchors(pack.lottery, pack.supervised, pack.positions, plan.anchors)
+        labels = labels_at(anchors, pack.tokens, pack.supervised, pack.positions, plan.spec.drafted)
+        return anchors, labels._replace(counted=plan.spec.variant.counted(labels.counted))
 
     anchors, labels = jax.vmap(prepare)(batch)
-    shares = slot_weights(labels, plan.gamma)
     # Any anchor at all weighs at least 1, so the floor only matters to a wholly empty step.
-    shares *= plan.loss_scale / jnp.maximum(lax.psum(shares.sum(), AXIS), 1.0)
+    total = jnp.maximum(lax.psum(plan.objective.total_weight(labels.counted), AXIS), 1.0)
     quantized = quantize_weights(weights, plan.backend) if plan.precision == "fp8" else None
 
     def pack_loss(weights: Weights, work: Any) -> tuple[Array, Array]:
-        pack, anchors, labels, shares = work
+        pack, anchors, labels = work
         drafter = build_drafter(plan.spec, weights, quantized)
         inputs = pack.features, pack.tokens, pack.positions, anchors
         states = draft_states(drafter, frozen.embedding, *inputs, plan.backend, plan.remat)
-        loss, accepted = block_loss(states, frozen.head, labels, shares, plan.backend)
+        against = frozen.head, labels, pack.features
+        loss, accepted = block_loss(plan.objective, drafter, states, *against, plan.backend)
+        loss /= total
         return loss, jnp.stack([loss, accepted, jnp.sum(anchors < plan.tokens, dtype=jnp.float32)])
 
     gradient = functools.partial(jax.grad(pack_loss, has_aux=True), weights)
-    work = batch, anchors, labels, shares
+    work = batch, anchors, labels
     if len(anchors) == 1:
         return gradient(jax.tree.map(lambda x: x[0], work))
 
-    def accumulate(total: Any, one: Any) -> Any:
-        return jax.tree.map(jnp.add, total, gradient(one)), None
+    def accumulate(so_far: Any, one: Any) -> Any:
+        return jax.tree.map(jnp.add, so_far, gradient(one)), None
 
     zeros = {name: jnp.zeros(w.shape, jnp.float32) for name, w in weights.items()}
     return lax.scan(accumulate, (zeros, jnp.zeros(3)), work)[0]
@@ -114,9 +92,7 @@ def _step(
 
     norm = jnp.sqrt(squares)
     apply = (anchors > 0) & jnp.isfinite(loss) & jnp.isfinite(norm)
-    masters, moments = plan.optimizer.update(
-        state.masters, state.moments, gradients, norm, rate, apply
-    )
+    masters, moments = plan.optimizer.update(*state, gradients, norm, rate, apply)
     weights = {
         name: sharding.all_gather(masters[name].astype(w.dtype), len(w))
         for name, w in state.weights.items()
@@ -127,7 +103,8 @@ def _step(
 
 def prepare_frozen(plan: StepPlan, mesh: Mesh, embedding: Array, head: Array) -> Frozen:
     """The target's matrices as the step takes them."""
-    if plan.precision != "fp8":
+    head = plan.objective.vocabulary.rows_of(head)
+    if not plan.fp8_head:
         return Frozen(embedding, head.astype(plan.dtype))
     quantize = functools.partial(fp8.quantize, dtype=fp8.E4M3, backend=plan.backend)
     on_each = jax.shard_map(quantize, mesh=mesh, in_specs=WHOLE, out_specs=WHOLE, check_vma=False)
@@ -144,14 +121,14 @@ def abstract_inputs(plan: StepPlan, mesh: Mesh, target_dtype: DTypeLike) -> tupl
     matrix = array((spec.vocab_size, spec.hidden_size), target_dtype, WHOLE)
     frozen = jax.eval_shape(functools.partial(prepare_frozen, plan, mesh), matrix, matrix)
     batch = Batch(
-        array((*rows, spec.feature_size), target_dtype),
+        array((*rows, plan.feature_width), target_dtype),
         array(rows, jnp.int32),
         array(rows, jnp.bool),
         array(rows, jnp.int32),
         array((plan.packs, 2), jnp.uint32),
     )
     return (
-        abstract_state(spec, plan.dtype, mesh),
+        abstract_state(plan, mesh),
         jax.tree.map(lambda x: array(x.shape, x.dtype, WHOLE), frozen),
         batch,
         array((), jnp.float32, WHOLE),

@@ -1,0 +1,146 @@
+"""From a row to tokens: each answer once, behind exactly the prompt that serving would build."""
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from dflash_jax.data.chats import Chat, Text, Tokens
+from dflash_jax.data.rows import BadRow
+from dflash_jax.data.store import prompt_length
+from dflash_jax.data.turns import Template
+
+Document = tuple[Int[np.ndarray, " length"], Bool[np.ndarray, " length"]]  # tokens, supervised
+
+
+@dataclasses.dataclass
+class _Growing:
+    tokens: list[int]
+    supervised: list[bool]
+    text: str = ""
+
+
+class Encoder:
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop_tokens: Collection[int],
+        thinking: bool | None,
+        max_length: int,
+        vocabulary: int,
+    ) -> None:
+        self.tokenizer, self.template = tokenizer, Template(tokenizer, thinking)
+        self.max_length, self._vocabulary = max_length, vocabulary
+        self._stops = {token: tokenizer.convert_ids_to_tokens(token) for token in stop_tokens}
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._identity = self._backend.to_str() if self._backend else tokenizer.get_vocab()
+        if self._backend:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        # SentencePiece puts a space before any text that it is given alone.
+        self._adds_space = self.encode("\na") != self.encode("\n") + self.encode("a")
+
+    def identity(self) -> list[Any]:
+        """All that decides the tokens, apart from `max_length`."""
+        special = self.tokenizer.special_tokens_map, sorted(self._stops)
+        return [self._identity, self.tokenizer.chat_template, special, self.template.options]
+
+    def encode(self, text: str, with_specials: bool = False) -> list[int]:
+        try:
+            if self._backend:  # spares the offsets and the wrapper's own work
+                return self._backend.encode_batch_fast([text], add_special_tokens=with_specials)[
+                    0
+                ].ids
+            return self.tokenizer.encode(text, add_special_tokens=with_specials, verbose=False)
+        except (TypeError, UnicodeError):
+            raise BadRow("bad_encoding", "the text holds half of a surrogate pair") from None
+
+    def first_prompt(self, example: Chat | Text | Tokens) -> list[int]:
+        if not isinstance(example, Chat):
+            tokens, supervised = self.documents(example)[0][0]
+            return tokens[: min(prompt_length(supervised), self.max_length - 2)].tolist()
+        roles = [message["role"] for message in example.messages]
+        end = roles.index("assistant", 1) if "assistant" in roles[1:] else len(roles)
+        return self.prompt(Chat(example.messages[:end], example.tools))
+
+    def prompt(self, chat: Chat) -> list[int]:
+        """What serving gives the model after these messages."""
+        tokens = self.encode(self.template.prompt(chat))
+        if len(tokens) > self.max_length - 2:
+            raise BadRow("prompt_too_long", f"it leaves no room within {self.max_length} tokens")
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def pieces(self, tokens: Sequence[int], ends: Iterable[int]) -> list[str]:
+        """The text up to each end. A character of several tokens goes where its last one is."""
+        texts = ["", *(self.decode(tokens[:end]).rstrip("\ufffd") for end in ends)]
+        return [text[len(before) :] for before, text in itertools.pairwise(texts)]
+
+    def documents(self, example: Chat | Text | Tokens) -> tuple[list[Document], bool]:
+        """One document, or several where the template rewrites turns; and whether any was cut."""
+        if isinstance(example, Chat):
+            whole = self._chat(example)
+        elif isinstance(example, Text):
+            tokens = self.encode(example.text, with_specials=True)
+            whole = [_Growing(tokens, [True] * len(tokens))]
+        else:
+            whole = [_Growing(*example)]
+        if not all(
+            0 <= min(d.tokens) <= max(d.tokens) < self._vocabulary for d in whole if d.tokens
+        ):
+            raise BadRow("bad_tokens", f"a token lies outside the target's {self._vocabulary:,}")
+
+        limit = self.max_length
+        truncated = any(len(document.tokens) > limit for document in whole)
+        cut = [
+            (np.array(d.tokens[:limit], "<i4"), np.array(d.supervised[:limit], bool)) for d in whole
+        ]
+        usable = [(tokens, mask) for tokens, mask in cut if (mask[1:] & mask[:-1]).any()]
+        if not usable and truncated:
+            raise BadRow("prompt_too_long", f"no answer starts within data.max_length={limit}")
+        if not usable:
+            raise BadRow("no_answer", "no answer with text, so no supervised token")
+        return usable, truncated
+
+    def _chat(self, chat: Chat) -> list[_Growing]:
+        documents = [_Growing([], [])]
+        for i, message in enumerate(chat.messages):
+            if i == 0 or message["role"] != "assistant" or message.get("weight") == 0:
+                continue
+            turn = self.template.turn(Chat(chat.messages[: i + 1], chat.tools))
+            document = documents[-1]
+            prompt = self._prompt_tokens(turn.prompt, document)
+            if prompt[: len(document.tokens)] != document.tokens:
+                documents.append(document := _Growing([], []))
+            answer, text = self._answer_tokens(turn.prompt, turn.answer), turn.answer
+            end = next((n for n, token in enumerate(answer) if token in self._stops), None)
+            if end is not None:  # serving stops here, whatever the template adds
+                answer, stop = answer[: end + 1], self._stops[answer[end]]
+                text = text.partition(stop)[0] + stop
+            document.supervised += [False] * (len(prompt) - len(document.tokens))
+            document.supervised += [True] * len(answer)
+            document.tokens, document.text = prompt + answer, turn.prompt + text
+            if len(prompt) >= self.max_length:
+                break
+        return documents
+
+    def _prompt_tokens(self, prompt: str, earlier: _Growing) -> list[int]:
+        """Tokens never reach across a stop token, so the text before it is not encoded again."""
+        stop = self._stops.get(earlier.tokens[-1]) if earlier.tokens else None
+        if stop and earlier.text.endswith(stop) and prompt.startswith(earlier.text):
+            rest = self.encode(prompt[len(earlier.text) - len(stop) :])
+            if rest[0] == earlier.tokens[-1]:
+                return earlier.tokens + rest[1:]
+        return self.encode(prompt)
+
+    def _answer_tokens(self, prompt: str, answer: str) -> list[int]:
+        if self._adds_space:
+            before, joined = self.encode(prompt[-64:]), self.encode(prompt[-64:] + answer)
+            if joined[: len(before)] == before:
+                return joined[len(before) :]
+        return self.encode(answer)

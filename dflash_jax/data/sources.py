@@ -1,0 +1,136 @@
+"""From what `data.path` says to files: a file, a folder, a glob or a hub id, or several of them."""
+
+import dataclasses
+import glob
+import hashlib
+import importlib.util
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from dflash_jax.console import log
+from dflash_jax.data.readers import Advance, read_rows
+from dflash_jax.data.rows import Row
+from dflash_jax.errors import UserError, did_you_mean, first_line
+from dflash_jax.files import digest
+
+_DATA_FILE = re.compile(r"\.((jsonl?|ndjson)(\.(gz|zstd?))?|parquet|arrow)$", re.IGNORECASE)
+_NOT_ROWS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))??(?::([\w.-]+))?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str  # as a run stores it: an absolute path or glob, or a hub id
+    files: tuple[Path, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """With `max_rows`, a sample from all over the sources, which only the seed decides."""
+
+    sources: tuple[Source, ...]
+    max_rows: int | None = None
+    seed: int = 0
+
+    def __str__(self) -> str:
+        return ", ".join(source.name for source in self.sources)
+
+    @property
+    def setting(self) -> str | list[str]:
+        names = [source.name for source in self.sources]
+        return names if len(names) > 1 else names[0]
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for source in self.sources for path in source.files)
+
+    def content_hash(self) -> str:
+        """Blind to where the files lie. For one whole file it is that file's SHA-256."""
+        hashes = [[_hash(path) for path in source.files] for source in self.sources]
+        if self.max_rows:
+            return digest(hashes, self.max_rows, self.seed)
+        return hashes[0][0] if sum(map(len, hashes)) == 1 else digest(hashes)
+
+    def rows(self, advance: Advance = lambda size: None) -> Iterator[tuple[int, Row]]:
+        """Each row, with the number of its source."""
+        if not self.max_rows:
+            return self._all_rows(advance)
+        count = self.count()
+        chosen = np.zeros(count, bool)
+        chosen[np.random.default_rng([self.seed, 2]).permutation(count)[: self.max_rows]] = True
+        return (row for row, wanted in zip(self._all_rows(advance), chosen, strict=True) if wanted)
+
+    def count(self) -> int:
+        """The rows of the sources, whatever `max_rows` is."""
+        return sum(1 for _ in self._all_rows(lambda size: None))
+
+    def _all_rows(self, advance: Advance) -> Iterator[tuple[int, Row]]:
+        for number, source in enumerate(self.sources):
+            for path in source.files:
+                yield from ((number, row) for row in read_rows(path, advance))
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def find_data(
+    key: str, names: str | Sequence[str], max_rows: int | None = None, seed: int = 0
+) -> Dataset:
+    """`key` is the setting that `names` came from."""
+    if isinstance(names, str):
+        listed = "," in names and not _local_files(names)
+        names = [name.strip() for name in names.strip("[]").split(",")] if listed else [names]
+    return Dataset(tuple(_find_source(key, name) for name in names), max_rows, seed)
+
+
+def _local_files(name: str) -> list[Path]:
+    name = os.path.expanduser(name)
+    matches = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
+    files = []
+    for path in map(Path, matches):
+        if path.is_dir():
+            inside = (p for p in path.rglob("*") if _DATA_FILE.search(p.name) and p.is_file())
+            shown = (p for p in inside if not any(s[0] == "." for s in p.relative_to(path).parts))
+            files += [p for p in shown if p.name not in _NOT_ROWS]
+        elif path.is_file():
+            files.append(path)
+    return sorted(set(files))
+
+
+def _find_source(key: str, name: str) -> Source:
+    path = os.path.abspath(os.path.expanduser(name))
+    if name and (files := _local_files(name)):
+        return Source(path, tuple(files))
+    if name and os.path.isdir(path):
+        raise UserError(f"{key}: the folder {name} holds no JSON, JSONL, Parquet or Arrow file.")
+    if os.path.exists(path):
+        raise UserError(f"{key}: {name!r} is no regular file. Data is read twice; save it first.")
+    folder = os.path.dirname(path)
+    if (hub := _HUB_ID.fullmatch(name)) and not (_DATA_FILE.search(name) or os.path.isdir(folder)):
+        return Source(name, _download(key, *hub.groups()))
+    near = glob.glob(os.path.join(glob.escape(os.path.dirname(name)), "*.json*"))[:20]
+    raise UserError(f"{key}: no file {name}. {did_you_mean(name, near) if near else ''}".strip())
+
+
+def _download(key: str, name: str, subset: str | None, split: str | None) -> tuple[Path, ...]:
+    if not importlib.util.find_spec("datasets"):
+        raise UserError(
+            f"{key}: no file {name}. To read it from the hub, install the `datasets` extra."
+        )
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(name, subset, split=split or "train")
+    except Exception as error:  # datasets and the hub raise many kinds
+        raise UserError(
+            f"{key}: {name} is no file, and the hub says: {first_line(error).rstrip('.')}. A hub "
+            "id is OWNER/NAME, OWNER/NAME:SPLIT or OWNER/NAME:SUBSET:SPLIT."
+        ) from None
+    log.info("%s: %s rows from the hub", name, f"{len(dataset):,}")
+    return tuple(Path(file["filename"]) for file in dataset.cache_files)

@@ -1,0 +1,178 @@
+"""What a chat template says about one turn: the prompt that serving builds, and the answer to it.
+
+Templates are written to render history, which may differ from what the model generates: many drop
+the reasoning, or open a reasoning block only in the generation prompt. Everything here is worked
+out by rendering the template. There is no table of models.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from dflash_jax.data.chats import Chat, Message
+from dflash_jax.data.rows import BadRow
+from dflash_jax.errors import first_line
+
+_REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
+_MARK, _OTHER_MARK = "\ue000content\ue000", "\ue001reasoning\ue001"
+_LAST_TAG = re.compile(r"<(/?)([\w:]+)>\s*$")
+_THINK = "<think>", "</think>"
+
+
+class Turn(NamedTuple):
+    prompt: str
+    answer: str  # with its end of turn, unless a length limit cut it
+
+
+def _as_given(message: Message) -> Message:
+    return message
+
+
+def _null_beside_calls(message: Message) -> Message:
+    return message | {"content": None} if message.get("tool_calls") else message
+
+
+def quoted_arguments(message: Message) -> Message:
+    """Tool calls with their arguments as JSON text, as OpenAI's API has them."""
+
+    def quoted(call: dict[str, Any]) -> dict[str, Any]:
+        value = call["function"]["arguments"]
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": [quoted(call) for call in calls]} if calls else message
+
+
+def _content_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+# The ways in which templates want a message. The first that renders all of it is used.
+_DIALECTS: tuple[Callable[[Message], Message], ...] = (
+    _as_given,
+    quoted_arguments,
+    _null_beside_calls,
+    lambda message: _null_beside_calls(quoted_arguments(message)),
+    _content_parts,
+)
+
+
+class Template:
+    def __init__(self, tokenizer: Any, thinking: bool | None) -> None:
+        self._tokenizer = tokenizer
+        self.options = {} if thinking is None else {"enable_thinking": thinking}
+        self._source = str(tokenizer.chat_template)
+        # DeepSeek's templates have another name for the switch.
+        self._options = self.options | ({} if thinking is None else {"thinking": thinking})
+
+    def prompt(self, chat: Chat) -> str:
+        """What serving would give the model after these messages."""
+        answered = Chat([*chat.messages, {"role": "assistant", "content": _MARK}], chat.tools)
+        return self.turn(answered).prompt
+
+    def turn(self, chat: Chat) -> Turn:
+        """The last message, which is the assistant's."""
+        *history, last = map(self._with_reasoning_apart, chat.messages)
+        problems = []
+        for dialect in _DIALECTS:
+
+            def render(*more: Message, dialect: Any = dialect) -> str:
+                messages = [dialect(_aliased(message)) for message in (*history, *more)]
+                return self._render(messages, chat.tools, prompt=not more)
+
+            try:
+                return self._turn(render, last)
+            except BadRow as problem:
+                problems.append(problem)
+        raise problems[0]
+
+    def _turn(self, render: Callable[..., str], message: Message) -> Turn:
+        prompt = render()
+        for answer in self._answers(render, prompt, message):
+            calls = [call["function"]["name"] for call in message.get("tool_calls", ())]
+            content = message["content"].strip()
+            # Some templates leave out the words beside a tool call, or escape them.
+            if not all(part in answer for part in calls or [content]):
+                raise BadRow("template", "the template leaves out the answer or its tool calls")
+            answer = self._with_reasoning(prompt, answer, message.get("reasoning_content", ""))
+            if message.get("finish_reason") != "length":
+                return Turn(prompt, answer)
+            last_words = content or message.get("reasoning_content", "").strip()
+            return Turn(prompt, answer[: answer.rfind(last_words) + len(last_words)])
+        raise BadRow("template", "the template's answer does not continue its prompt")
+
+    def _answers(self, render: Callable[..., str], prompt: str, message: Message) -> Iterator[str]:
+        """Renderings of the answer, the most faithful first."""
+        if (whole := render(message)).startswith(prompt):
+            yield whole[len(prompt) :]
+        bare = {key: value for key, value in message.items() if key != "reasoning_content"}
+        if (whole := render(bare)).startswith(prompt):  # as when thinking is off
+            yield whole[len(prompt) :]
+        # The two differ before the answer. Take what follows the place where its words begin.
+        head, found, _ = render({"role": "assistant", "content": _MARK}).partition(_MARK)
+        if found and prompt.strip():
+            yield whole[len(head) if whole.startswith(head) else _tag_start(head, whole) :]
+
+    def _with_reasoning(self, prompt: str, answer: str, reasoning: str) -> str:
+        """Close a block that the prompt opens, and put back reasoning that the template drops."""
+        tag, reasoning = _LAST_TAG.search(prompt[-80:]), reasoning.strip()
+        closer = f"</{tag[2]}>" if tag and f"</{tag[2]}>" in self._source else None
+        if tag and closer and not tag[1] and "think" in closer:
+            if answer.lstrip().startswith(opener := f"<{tag[2]}>"):
+                answer = answer.lstrip().removeprefix(opener).lstrip("\n")
+            if closer in answer and reasoning in answer:
+                return answer
+            return f"{reasoning}\n{closer}\n\n{answer.split(closer, 1)[-1].lstrip()}"
+        thinks = _THINK[1] in self._source and self.options.get("enable_thinking") is not False
+        if thinks and reasoning and reasoning not in answer and not closer:
+            rest = answer.split(_THINK[1], 1)[-1].lstrip()
+            return f"{_THINK[0]}\n{reasoning}\n{_THINK[1]}\n\n{rest}"
+        return answer
+
+    def _with_reasoning_apart(self, message: Message) -> Message:
+        """Data often holds the reasoning inside the content, in the template's own tags."""
+        inline = message["role"] == "assistant" and "reasoning_content" not in message
+        if not (inline and _THINK[1] in message["content"] and _THINK[1] in self._source):
+            return message
+        reasoning, _, content = message["content"].partition(_THINK[1])
+        reasoning = reasoning.lstrip().removeprefix(_THINK[0]).strip("\n")
+        return message | {"content": content.lstrip("\n"), "reasoning_content": reasoning}
+
+    def read_answer(self, chat: Chat, text: str) -> Message:
+        """The message that a model means by `text`, which follows `chat` and has no stop token."""
+
+        def shape(**fields: str) -> str:
+            message = {"role": "assistant", "content": _MARK, **fields}
+            return self.turn(Chat([*chat.messages, message], chat.tools)).answer.partition(_MARK)[0]
+
+        opener, reasons, closer = shape(reasoning_content=_OTHER_MARK).partition(_OTHER_MARK)
+        if not (reasons and closer.strip() and text.lstrip().startswith(opener.strip())):
+            return {"role": "assistant", "content": text.removeprefix(shape().strip())}
+        reasoning, _, content = text.lstrip().removeprefix(opener.strip()).partition(closer.strip())
+        return {
+            "role": "assistant",
+            "content": content.lstrip("\n"),
+            "reasoning_content": reasoning.strip("\n"),
+        }
+
+    def _render(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools, tokenize=False, add_generation_prompt=prompt, **self._options
+            )
+        except Exception as error:  # a template is a program and may raise anything
+            raise BadRow("template", f"the template rejects it: {first_line(error)}") from None
+
+
+def _aliased(message: Message) -> Message:
+    reasoning = message.get("reasoning_content")
+    return message | dict.fromkeys(_REASONING_KEYS, reasoning) if reasoning else message
+
+
+def _tag_start(a: str, b: str) -> int:
+    """Where two renderings part, moved back to the start of a tag that they part within."""
+    shared = os.path.commonprefix([a, b])  # noqa: RUF071  (these are texts, not paths)
+    return shared.rfind("<") if shared.rfind("<") > shared.rfind(">") else len(shared)

@@ -1,0 +1,116 @@
+"""Tokenizing rows on all cores, in order, with a bounded number under way."""
+
+import collections
+import concurrent.futures
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dflash_jax.data import store
+from dflash_jax.data.chats import example_of
+from dflash_jax.data.encoder import Encoder
+from dflash_jax.data.rows import BadRow, Row
+from dflash_jax.errors import UserError
+
+PARALLEL_FROM = 1 << 23  # characters; starting the workers takes a few seconds
+_BATCH = 1 << 18
+
+Batch = tuple[int, list[Row]]  # rows of one source, and its number
+
+
+class Encoded(NamedTuple):
+    source: int
+    rows: int
+    truncated: int
+    skipped: list[tuple[str, BadRow]]
+    tokens: np.ndarray
+    supervised: np.ndarray
+    documents: np.ndarray  # as the store lists them
+
+
+def encode_rows(rows: Iterable[tuple[int, Row]], encoder: Encoder) -> Iterator[Encoded]:
+    batches, workers = _batches(rows), len(os.sched_getaffinity(0))
+    first, size = [], 0
+    for batch in batches:
+        first.append(batch)
+        if (size := size + sum(len(row.text) for row in batch[1])) >= PARALLEL_FROM:
+            break
+    everything = (batch for part in (first, batches) for batch in part)
+    if size < PARALLEL_FROM or workers == 1:
+        yield from (_encode(batch, encoder) for batch in everything)
+        return
+
+    # This process may have CUDA or tokenizer threads up, so workers are forked from a clean one.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, type(encoder.tokenizer).__module__])
+    pool = concurrent.futures.ProcessPoolExecutor(workers, context, _start_worker, (encoder,))
+    waiting: collections.deque[concurrent.futures.Future[Encoded]] = collections.deque()
+    try:
+        for batch in everything:
+            waiting.append(pool.submit(_encode_in_worker, batch))
+            if len(waiting) > 4 * workers:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+    except concurrent.futures.BrokenExecutor:
+        raise UserError(
+            "A tokenizing process died, perhaps for want of memory. `taskset` limits their number."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _batches(rows: Iterable[tuple[int, Row]]) -> Iterator[Batch]:
+    batch: list[Row] = []
+    current = size = 0
+    for source, row in rows:
+        if batch and (source != current or size >= _BATCH):
+            yield current, batch
+            batch, size = [], 0
+        batch.append(row)
+        current, size = source, size + len(row.text)
+    if batch:
+        yield current, batch
+
+
+def _encode(batch: Batch, encoder: Encoder) -> Encoded:
+    source, rows = batch
+    tokens, supervised, listed = [np.zeros(0, "<i4")], [np.zeros(0, bool)], []
+    skipped, truncated = [], 0
+    for row in rows:
+        try:
+            documents, cut = encoder.documents(example_of(row.parse()))
+        except BadRow as bad:
+            skipped.append((row.place, bad))
+            continue
+        truncated, group = truncated + cut, store.group_of(*documents[0])
+        for ids, mask in documents:
+            tokens.append(ids)
+            supervised.append(mask)
+            listed.append((len(ids), group))
+    arrays = np.concatenate(tokens), np.concatenate(supervised), np.array(listed, store.DOCUMENT)
+    return Encoded(source, len(rows), truncated, skipped, *arrays)
+
+
+_worker_encoder: Encoder
+
+
+def _start_worker(encoder: Encoder) -> None:
+    global _worker_encoder
+    _worker_encoder = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to act on
+    threading.Thread(target=_leave_with_parent, daemon=True).start()
+
+
+def _leave_with_parent() -> None:
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os._exit(1)
+
+
+def _encode_in_worker(batch: Batch) -> Encoded:
+    return _encode(batch, _worker_encoder)

@@ -1,0 +1,62 @@
+"""Rounds of verification, and the statistics that describe them."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+_RESAMPLES = 2000
+
+
+def walk(hits: Bool[np.ndarray, "length-1 S"]) -> list[int]:
+    """Tokens gained per round. `hits[i, k]`: the draft at token i has token i + k + 1 right."""
+    accepted = np.cumprod(hits, axis=1).sum(1)
+    rounds, at = [], 0
+    while at < len(hits):
+        rounds.append(min(int(accepted[at]) + 1, len(hits) - at))
+        at += rounds[-1]
+    return rounds
+
+
+@dataclasses.dataclass(frozen=True)
+class Acceptance:
+    """For each answer, the tokens gained in each round, the target's own token included."""
+
+    rounds: list[list[int]]
+    trees: Mapping[int, "Acceptance"] = dataclasses.field(default_factory=dict)  # by budget
+
+    @property
+    def length(self) -> float:
+        """τ: all tokens over all rounds. NaN if no answer is long enough for a round."""
+        count = sum(map(len, self.rounds))
+        return sum(map(sum, self.rounds)) / count if count else float("nan")
+
+    @property
+    def mean_of_means(self) -> float:
+        """The paper's figure, in which a short answer counts as much as a long one."""
+        return float(np.mean([np.mean(rounds) for rounds in self.rounds if rounds]))
+
+    def interval(self, baseline: "Acceptance | None" = None) -> tuple[float, float]:
+        """95% bootstrap interval over answers: of τ, or of its lead over `baseline` on the same."""
+        lengths = self._resampled() - (baseline._resampled() if baseline else 0)
+        low, high = np.quantile(lengths, [0.025, 0.975])
+        return float(low), float(high)
+
+    def _resampled(self) -> Float[np.ndarray, " resamples"]:
+        sums = np.array([(sum(rounds), len(rounds)) for rounds in self.rounds if rounds])
+        random = np.random.default_rng(0)
+        totals = [
+            sums[random.integers(len(sums), size=len(sums))].sum(0) for _ in range(_RESAMPLES)
+        ]
+        return np.divide(*np.transpose(totals))
+
+    def histogram(self, drafted: int) -> Int[np.ndarray, " S+1"]:
+        """How many rounds gained 1, 2, … tokens."""
+        gains = np.array([gain for rounds in self.rounds for gain in rounds], int)
+        return np.bincount(gains, minlength=drafted + 2)[1:]
+
+    def by_slot(self, drafted: int) -> Float[np.ndarray, " S"]:
+        """The share of rounds that gained their k-th drafted token and one more. Sums to τ - 1."""
+        counts = self.histogram(drafted)
+        return 1 - counts.cumsum()[:-1] / max(counts.sum(), 1)

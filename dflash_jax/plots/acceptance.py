@@ -1,0 +1,46 @@
+"""The picture of an evaluation: one row for each set of prompts, one colour for each drafter."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from dflash_jax.evaluation.summary import Summary
+from dflash_jax.plots.style import new_figure, plain, tidy
+
+
+def plot_evaluation(results: Sequence[Summary]) -> Figure:
+    sets = [list(group) for _, group in itertools.groupby(results, lambda result: result["data"])]
+    figure, panels = new_figure(13, 0.5 + 3.6 * len(sets), len(sets), 3)
+    for drafters, (lengths, slots, gains) in zip(sets, np.atleast_2d(panels), strict=True):
+        width = 0.8 / len(drafters)
+        for n, result in enumerate(drafters):
+            shift, counts = (n + 0.5) * width - 0.4, np.array(result["histogram"])
+            _lengths(lengths, result, shift, f"C{n}")
+            slots.plot(range(1, len(counts)), result["slot_acceptance"], "o-", markersize=4)
+            bars = gains.bar(np.arange(1, len(counts) + 1) + shift, counts / counts.sum(), width)
+            bars.set_label(" " + plain(result["drafter"], 40))  # a leading _ would hide it
+        tidy(
+            lengths, f"Acceptance length on {plain(result['data'], 22)}", "chain, or a tree's nodes"
+        )
+        tidy(slots, "Rounds that accept slot k", "k")
+        tidy(gains, "Rounds that gain k tokens", "k")
+        for axes in (slots, gains):
+            axes.set_ylim(0)
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.locator_params("x", integer=True)
+    figure.legend(
+        *gains.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+    )
+    return figure
+
+
+def _lengths(axes: Any, result: Summary, shift: float, colour: str) -> None:
+    ways = {"chain": result, **result["trees"]}
+    at = np.arange(len(ways)) + shift / 2
+    axes.vlines(at, *np.transpose([way["interval"] for way in ways.values()]), colour)
+    axes.plot(at, [way["accept_length"] for way in ways.values()], "o", color=colour)
+    axes.set(xticks=range(len(ways)), xticklabels=list(ways), xlim=(-0.5, len(ways) - 0.5))

@@ -1,0 +1,137 @@
+"""Gated DeltaNet layers (Qwen3.5, Qwen3.6) over packed documents, in fixed shapes.
+
+Each head keeps a state S, and for each token does S ← exp(g)·S, then S ← S + β·k·(v - Sᵀk)ᵀ, and
+returns Sᵀq. A gate g that is very negative at a document's first token empties the state, so no
+kernel needs to know the documents' lengths, and a CUDA graph can hold the layer.
+"""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn import functional
+
+_CHUNK = 64
+_FORGET = -30.0  # leaves 1e-13 of the state; a larger step would cost the gates' sums precision
+_PARTS = "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "conv1d", "A_log", "dt_bias"
+
+
+def delta_layers(model: torch.nn.Module) -> list[Any]:
+    return [module for module in model.modules() if all(hasattr(module, p) for p in _PARTS)]
+
+
+def uses_fla(device: torch.device) -> bool:
+    """Whether flash-linear-attention's kernels run the recurrence."""
+    return device.type == "cuda" and importlib.util.find_spec("fla") is not None
+
+
+@contextlib.contextmanager
+def packing(layers: list[Any]) -> Iterator[None]:
+    """Within this, the layers take the `documents` that packed attention takes."""
+    with contextlib.ExitStack() as undo:
+        for layer in layers:
+            # accelerate keeps a spread model's own forward on the instance.
+            if "forward" in vars(layer):
+                undo.callback(setattr, layer, "forward", layer.forward)
+            else:
+                undo.callback(delattr, layer, "forward")
+            layer.forward = functools.partial(_forward, layer, uses_fla(layer.A_log.device))
+        yield
+
+
+def _forward(
+    layer: Any, fused: bool, hidden_states: Float[Tensor, "1 T H"], documents: Any, **_: Any
+) -> Float[Tensor, "1 T H"]:
+    x, positions = hidden_states[0], documents.positions.to(hidden_states.device)
+    mixed = functional.silu(_convolve(layer.in_proj_qkv(x), layer.conv1d.weight[:, 0], positions))
+    q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
+    group = layer.num_v_heads // layer.num_k_heads
+
+    def unit(y: Tensor) -> Tensor:
+        y = y.unflatten(-1, (-1, layer.head_k_dim))
+        y = y * torch.rsqrt(y.square().sum(-1, keepdim=True) + 1e-6)
+        return y.to(x.dtype).repeat_interleave(group, dim=1)
+
+    rate = functional.softplus(layer.in_proj_a(x).float() + layer.dt_bias)
+    gate = (-layer.A_log.float().exp() * rate).masked_fill(positions[:, None] == 0, _FORGET)
+    values = v.unflatten(-1, (-1, layer.head_v_dim)).to(x.dtype)
+    rule = _fused_delta_rule if fused else delta_rule
+    out = rule(unit(q), unit(k), values, gate, layer.in_proj_b(x).sigmoid())
+    out = layer.norm(out.flatten(0, 1), layer.in_proj_z(x).reshape(-1, layer.head_v_dim))
+    return layer.out_proj(out.reshape(1, len(x), -1))
+
+
+def _convolve(
+    x: Float[Tensor, "T C"], weight: Float[Tensor, "C taps"], positions: Int[Tensor, " T"]
+) -> Float[Tensor, "T C"]:
+    """Causal and depthwise, in float32, and blind to earlier documents."""
+    total = x.float() * weight[:, -1]
+    for back in range(1, weight.shape[1]):
+        earlier = functional.pad(x, (0, 0, back, 0))[: len(x)].float()
+        total = total + torch.where(positions[:, None] >= back, earlier, 0) * weight[:, -1 - back]
+    return total
+
+
+def delta_rule(
+    q: Float[Tensor, "T N D"],
+    k: Float[Tensor, "T N D"],
+    v: Float[Tensor, "T N E"],
+    gate: Float[Tensor, "T N"],
+    beta: Float[Tensor, "T N"],
+) -> Float[Tensor, "T N E"]:
+    """The recurrence in chunks (arXiv 2412.06464), so that only their states go one by one."""
+    tokens, dtype = len(q), q.dtype
+
+    def chunked(x: Tensor) -> Tensor:
+        x = functional.pad(x, (0, 0, 0, 0, 0, -tokens % _CHUNK))
+        return x.unflatten(0, (-1, _CHUNK)).transpose(1, 2).contiguous()
+
+    q, k, v, gate, beta = map(chunked, (q, k, v, gate[..., None], beta[..., None]))
+    since_start = gate.cumsum(2)
+    between = (since_start - since_start.mT).clamp(max=0).exp().tril()
+    # What a token writes depends on what the chunk's earlier tokens wrote: a triangular system.
+    coupling = (k @ k.mT) * between * beta
+    identity = torch.eye(_CHUNK, device=q.device).expand_as(coupling)
+    inverse = torch.linalg.solve_triangular(coupling, identity, upper=False, unitriangular=True)
+    inverse = inverse * beta.mT
+    fresh, read = inverse.to(dtype) @ v, (inverse * since_start.exp().mT).to(dtype) @ k
+    lasting = (k * (since_start[:, :, -1:] - since_start).exp()).to(dtype)
+    states, written = _carry_states(fresh, read, lasting, since_start[:, :, -1:].exp())
+    out = (q @ states) * since_start.exp() + ((q @ k.mT) * between).to(dtype) @ written
+    return (out * q.shape[-1] ** -0.5).to(dtype).transpose(1, 2).flatten(0, 1)[:tokens]
+
+
+# Operators, so that the compiler neither unrolls the loop nor looks into another library.
+@torch.library.custom_op("dflash_jax::carry_states", mutates_args=())
+def _carry_states(
+    fresh: Tensor, read: Tensor, lasting: Tensor, decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The state before each chunk, and the values that the chunk writes."""
+    states, written = _empty_states(fresh, read, lasting, decay)
+    state = torch.zeros_like(states[0], dtype=torch.float32)
+    for n in range(len(fresh)):
+        states[n] = state
+        torch.baddbmm(fresh[n], read[n], states[n], alpha=-1, out=written[n])
+        state = torch.addcmul(lasting[n].mT @ written[n], state, decay[n])
+    return states, written
+
+
+def _empty_states(fresh: Tensor, read: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    chunks, heads, _size, width = fresh.shape
+    return fresh.new_empty(chunks, heads, read.shape[-1], width), fresh.new_empty(fresh.shape)
+
+
+@torch.library.custom_op("dflash_jax::fused_delta_rule", mutates_args=())
+def _fused_delta_rule(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, beta: Tensor) -> Tensor:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return chunk_gated_delta_rule(q[None], k[None], v[None], g=gate[None], beta=beta[None])[0][0]
+
+
+_carry_states.register_fake(_empty_states)
+_fused_delta_rule.register_fake(lambda q, k, v, gate, beta: v.new_empty(v.shape))
