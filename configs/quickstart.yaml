@@ -16,6 +16,7 @@ drafter:
   block_size: 8
   target_layers: [1, 14, 27]
 optim:
+  name: adamw # on a CPU, Muon would cost several times as much as so small a step
   lr: 1e-3
 train:
   steps: 1000

@@ -21,6 +21,7 @@ loss:
   terms: {ce: 1}
   weighting: decay
   gamma: 7
+  vocabulary: all
 optim:
   name: adamw
   lr: 6e-4

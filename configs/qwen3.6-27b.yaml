@@ -19,8 +19,11 @@ drafter:
   mask_token_id: 248070
 loss:
   gamma: 7
+  vocabulary: all
 optim:
+  name: adamw
   lr: 6e-4
+  schedule: cosine
   warmup: 0.04
   clip: 1.0
 train:

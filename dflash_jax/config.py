@@ -124,27 +124,35 @@ class DrafterConfig:
 
 @dataclasses.dataclass(frozen=True)
 class LossConfig:
-    terms: dict[Term, float] | None = _key(None, "Weight of each loss term. Default: ce.", above=0)
+    terms: dict[Term, float] | None = _key(
+        None, "Weight of each loss term. Default: ce; dspark has its own.", above=0
+    )
     labels: Literal["data", "target"] = _key(
         "data", "The labels of ce: the data's tokens, or the target's top ones."
     )
     weighting: Literal["decay", "dpace"] | None = _key(
-        None, "How the slots of a block are weighted. Default: decay."
-    )
-    vocabulary: Literal["all", "seen"] = _key(
-        "all", "The tokens that the softmax runs over: all, or those in the data."
+        None, "How a block's slots are weighted. Default: dpace; decay with a gamma or dspark."
     )
     gamma: float | None = _key(
-        None, "Slot k weighs exp(-(k-1)/gamma). Default: 4, 5, 7 for blocks of 8, 10, 16.", above=0
+        None,
+        "Decay gives slot k exp(-(k-1)/gamma). Default: 4, 5, 7 for blocks of 8, 10, 16.",
+        above=0,
+    )
+    vocabulary: Literal["all", "seen"] = _key(
+        "seen", "The tokens that the loss's softmax runs over: all, or those in the data."
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class OptimConfig:
-    name: Literal["adamw", "muon"] = _key("adamw", "The optimizer.", fixed=True)
-    lr: float = _key(6e-4, "Peak learning rate.", above=0)
+    name: Literal["adamw", "muon"] = _key("muon", "The optimizer.", fixed=True)
+    lr: float | None = _key(
+        None,
+        "Peak learning rate. Default: 0.0006 for adamw, 0.068/sqrt(hidden size) for muon.",
+        above=0,
+    )
     schedule: Literal["cosine", "linear", "wsd"] = _key(
-        "cosine", "How the rate falls after the warm-up."
+        "linear", "How the rate falls after the warm-up; wsd holds it until the last fifth."
     )
     warmup: float = _key(0.04, "Share of the steps over which the rate rises.", least=0, most=1)
     weight_decay: float = _key(0.0, "Decoupled weight decay, on matrices only.", least=0)
@@ -157,7 +165,10 @@ class TrainConfig:
     epochs: float | None = _key(None, "Passes over the data. Default: 6.", above=0, most=1e6)
     anchors: int = _key(512, "Blocks drafted in each pack.", fixed=True, least=1, most=2**20)
     packs_per_step: int | None = _key(
-        None, "Packs in a step, over all devices. Default: one per device.", fixed=True, least=1
+        None,
+        "Packs in a step, over all devices. Default: one per device, or enough to pay for Muon.",
+        fixed=True,
+        least=1,
     )
     gpus: list[int] | None = _key(
         None, "GPUs that train the drafter. Default: those that the target leaves.", least=0

@@ -65,7 +65,15 @@ def main() -> None:
         subprocess.run([sys.executable, __file__, args.folder, "--inputs-only"], check=True)
 
     out = args.folder / "run"
-    command = [sys.executable, "-m", "dflash_jax.train", "--out", out, "train.steps=100000"]
+    command = [
+        sys.executable,
+        "-m",
+        "dflash_jax.train",
+        "paper",
+        "--out",
+        out,
+        "train.steps=100000",
+    ]
     command += ["--target", args.folder / "model", "--data", args.folder / "chats.jsonl"]
     command += [f"train.precision={args.precision}", "train.log_every=5", *args.settings]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:

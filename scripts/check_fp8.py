@@ -24,7 +24,12 @@ def start_training(folder: Path, name: str, steps: int) -> subprocess.Popen[byte
     command = [sys.executable, "-m", "dflash_jax.train", "--out", str(folder / name)]
     command += ["--target", str(folder / "model"), "--data", str(folder / "chats.jsonl")]
     command += [f"train.precision={precision}", f"train.seed={seed}", f"train.steps={steps}"]
-    command += ["drafter.layers=3", "data.eval_prompts=512", "data.eval_tokens=96", "optim.lr=1e-3"]
+    command += [
+        "drafter.layers=3",
+        "data.eval_prompts=512",
+        "data.eval_tokens=96",
+        "loss.vocabulary=all",
+    ]
     command += ["train.log_every=100", "train.eval_every=500", "train.save_every=100000"]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL)
 

@@ -42,7 +42,7 @@ def read_sources(megabytes: float) -> list[str]:
 
 
 def train_tokenizer(texts: list[str]) -> Any:
-    specials = ["<|end|>", "<|user|>", "<|assistant|>"]
+    specials = ["<|end|>", "<|user|>", "<|assistant|>", "<|mask|>"]
     bpe = tokenizers.ByteLevelBPETokenizer()
     bpe.train_from_iterator(texts[:500], 8192, show_progress=False, special_tokens=specials)
     return transformers.PreTrainedTokenizerFast(
@@ -103,7 +103,7 @@ def write_chats(path: Path, model: Any, tokenizer: Any, corpus: torch.Tensor, co
 
 def widen(model: Any, corpus: torch.Tensor, rows: int) -> None:
     known = model.config.vocab_size
-    rarest = corpus.bincount(minlength=known)[3:].argsort()[:256] + 3
+    rarest = corpus.bincount(minlength=known)[4:].argsort()[:256] + 4
     model.resize_token_embeddings(rows, mean_resizing=False)
     head = model.lm_head.weight.detach()
     like = head[rarest].float()

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 
 import pytest
 
@@ -13,6 +14,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["WANDB_ERROR_REPORTING"] = "false"
+    os.environ["XDG_CACHE_HOME"] = str(config.cache.mkdir("home"))
     if config.getoption("--gpu"):
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     else:
@@ -51,6 +53,21 @@ def backend(request, monkeypatch):
     ):
         pytest.skip("needs a Hopper GPU")
     return request.param
+
+
+@functools.cache
+def _once(function):
+    return functools.lru_cache(maxsize=6)(function)
+
+
+@pytest.fixture(autouse=True)
+def reuse_compiled_programs(request, monkeypatch):
+    """Most runs in these tests have the same shapes. The marker `compiles` turns this off."""
+    if "tests.commands" in sys.modules and not request.node.get_closest_marker("compiles"):
+        from dflash_jax.training import run
+
+        for name in ("compile_step", "compile_draft"):
+            monkeypatch.setattr(run, name, _once(getattr(run, name)))
 
 
 @pytest.fixture(scope="session")

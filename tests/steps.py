@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from dflash_jax.data.packs import make_pack
-from dflash_jax.drafter.objective import Frozen
+from dflash_jax.drafter.objective import Frozen, Objective
 from dflash_jax.training import sharding, state, step
+from dflash_jax.training.plan import StepPlan
 from tests.numeric import SPEC, random_weights
 
-PLAN = step.StepPlan(SPEC, packs=1, tokens=48, anchors=6, gamma=4.0)
+PLAN = StepPlan(SPEC, packs=1, tokens=48, anchors=6, objective=Objective(gamma=4.0))
 _compile = functools.cache(step.compile_step)
 
 
@@ -28,7 +29,7 @@ def random_pack(plan, seed, lengths=(20, 25), prompt=4):
     """(features, tokens, supervised, positions, lottery)."""
     rng = np.random.default_rng(seed)
     documents = [(rng.integers(90, size=n), np.arange(n) >= prompt) for n in lengths]
-    features = rng.normal(size=(plan.tokens, plan.spec.feature_size)).astype(np.float32)
+    features = rng.normal(size=(plan.tokens, plan.feature_width)).astype(np.float32)
     return features, *make_pack(documents, plan.tokens)[:3], np.array([0, seed], np.uint32)
 
 
@@ -54,10 +55,10 @@ class Trainer:
         matrices = (sharding.place(x, mesh, sharding.WHOLE) for x in frozen_for(plan.spec))
         self.frozen = step.prepare_frozen(plan, mesh, *matrices)
         if saved:
-            self.state = state.state_from_host(plan.spec, plan.dtype, mesh, saved)
+            self.state = state.state_from_host(plan, mesh, saved)
         else:
             masters = state.place_masters(weights or random_weights(plan.spec), mesh)
-            self.state = state.new_state(plan.spec, plan.dtype, mesh, masters)
+            self.state = state.new_state(plan, mesh, masters)
 
     def __call__(self, packs, rate=1e-2):
         batch = jax.tree.map(

@@ -1,6 +1,6 @@
 """Against independent code: the paper authors' `dflash`, and SpecForge's training loss."""
 
-import functools
+import dataclasses
 import time
 
 import dflash.model
@@ -9,36 +9,52 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
+from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel, OnlineDSparkModel
 from specforge.modeling.draft.dflash import DFlashDraftModel as SpecForgeDrafter
+from specforge.modeling.draft.dspark import DSparkDraftModel, VanillaMarkovHead
 
 import dflash_jax
-from dflash_jax.evaluation.replay import Replay, jit_draft
-from dflash_jax.formats.engine import read_export, write_export
-from dflash_jax.target.answers import answer
-from dflash_jax.target.extractors import Packed
-from dflash_jax.target.info import read_target
-from dflash_jax.target.model import Target
+from dflash_jax.drafter.objective import Objective
+from dflash_jax.drafter.rope import RopeScaling
+from dflash_jax.drafter.variants import DFlash, DFlash2, DSpark
+from dflash_jax.drafter.weights import build_drafter
+from dflash_jax.formats.engine import Stored, write_export
+from dflash_jax.kernels import vocabulary
 from dflash_jax.training import step
-from tests import steps, tiny_models
+from tests import steps
+from tests.learned import Learned
 from tests.numeric import assert_close, random_weights, spec_with
 
 LAYERS = {"full": (None, None), "sliding": (6, 6), "mixed": (6, None)}
 
 
+DFLASH2 = DFlash2(conv_kernel_size=3, conv_group_size=8, selector_rank=8, selector_top_k=4)
+SHAPES = {
+    **{name: {"windows": windows} for name, windows in LAYERS.items()},
+    "bidirectional window": {"windows": (3, None), "causal": False},
+    "all causal": {"causal": True},
+    "dflash2": {"variant": DFLASH2},
+    "yarn and biases": {
+        "attention_bias": True,
+        "rope_scaling": RopeScaling("yarn", 32.0, 1024, truncate=False),
+    },
+    "yarn": {"rope_scaling": RopeScaling("yarn", 4.0, 300)},
+    "llama3": {"rope_scaling": RopeScaling("llama3", 8.0, 64, 1.0, 4.0)},
+    "linear": {"rope_scaling": RopeScaling("linear", 3.0)},
+}
+
+
 def authors_model(folder):
-    model, report = dflash.model.DFlashDraftModel.from_pretrained(folder, output_loading_info=True)
+    name = transformers.Qwen3Config.from_pretrained(folder).architectures[0]
+    model, report = getattr(dflash.model, name).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return model.eval()
 
 
-@pytest.mark.parametrize(
-    ("windows", "causal"),
-    [*((w, None) for w in LAYERS.values()), ((3, None), False), ((6, None), True)],
-)
-def test_the_authors_model_gives_our_hidden_states(tmp_path, windows, causal):
-    spec = spec_with(windows=windows, causal=causal, rope_theta=321.0)
-    write_export(tmp_path / "export", spec, random_weights(spec), {})
+@pytest.mark.parametrize("changes", SHAPES.values(), ids=SHAPES)
+def test_the_authors_model_gives_our_hidden_states(tmp_path, changes):
+    spec = spec_with(rope_theta=321.0, **changes)
+    write_export(tmp_path / "export", Stored(spec, random_weights(spec), {}), {})
     ours, theirs = dflash_jax.load_drafter(tmp_path / "export"), authors_model(tmp_path / "export")
     torch.manual_seed(0)
     for length in (1, 20):
@@ -49,60 +65,77 @@ def test_the_authors_model_gives_our_hidden_states(tmp_path, windows, causal):
         np.testing.assert_allclose(hidden, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("windows", LAYERS.values(), ids=LAYERS)
-def test_loss_and_gradients_equal_specforges(tmp_path, windows):
-    spec = spec_with(windows=windows)
-    plan, weights = steps.plan_with(spec=spec, packs=2, anchors=12), random_weights(spec)
+def peers_inputs(plan, tmp_path):
+    """Two packs with their anchors, and an export's config, as SpecForge takes them."""
+    weights = random_weights(plan.spec)
     packs = [steps.random_pack(plan, seed, lengths=[48]) for seed in (0, 1)]
-    packs[0][2][20:23] = packs[1][2][:38] = False  # a gap, and too few anchors that reach the end
-    anchors = torch.tensor(np.stack([step.pack_anchors(step.Batch(*p), 12) for p in packs])).long()
-    assert (anchors[1, -4:] == torch.tensor([46, 48, 48, 48])).all()
-
-    write_export(tmp_path / "export", spec, weights, {})
+    packs[0][2][20:22] = packs[1][2][:38] = False  # a gap, and too few anchors that reach the end
+    anchors = torch.tensor(np.stack([step.pack_anchors(p[4], *p[2:4], 30) for p in packs])).long()
+    assert anchors[1, 8:10].tolist() == [46, 48] and 18 in anchors[0]
+    write_export(tmp_path / "export", Stored(plan.spec, weights, {}), {})
     config = transformers.Qwen3Config.from_pretrained(tmp_path / "export")
     config._attn_implementation = "sdpa"
-    drafter = SpecForgeDrafter(config)
+    return weights, packs, anchors, config
+
+
+def assert_same_loss(plan, weights, packs, anchors, drafter, trainer):
     drafter.load_state_dict({name: torch.tensor(w) for name, w in weights.items()})
-    embedding, head = map(torch.tensor, steps.frozen_for(spec))
+    embedding, head = map(torch.tensor, steps.frozen_for(plan.spec))
     lookup = torch.nn.Embedding.from_pretrained(embedding)
-    peer = OnlineDFlashModel(drafter, lambda x: x @ head.T, lookup, 96, 4, "sdpa", 12, plan.gamma)
+    peer = trainer(drafter, lambda x: x @ head.T, lookup, 96, 4, "sdpa", 30, plan.objective.gamma)
     peer._sample_anchor_positions = lambda *_: (anchors * (anchors < 48), anchors < 48)
     features, tokens, supervised = map(torch.tensor, steps.batch_of(packs)[:3])
-    loss = peer(tokens.long(), features, supervised.float())[0]
+    features, *final = features.split(plan.spec.feature_size, -1)
+    loss = peer(tokens.long(), features, supervised.float(), *final)[0]
     loss.backward()
-
     expected = loss.item(), {name: w.grad.numpy() for name, w in drafter.named_parameters()}
     assert_close(steps.gradients(plan, weights, packs), expected, 1e-4)
 
 
-def test_speculative_decoding_accepts_what_our_replay_says(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(dflash.model, "_cuda_time", time.perf_counter)
-    target = Target.load(read_target(str(tiny / "model"), False), [], "fp32")
-    prompts = [np.random.default_rng(n).integers(3, 259, 5 + n).tolist() for n in range(6)]
-    # A token that the target says early in one answer ends that answer.
-    stop = answer(target, prompts, 30, 512)[0][13]
-    object.__setattr__(target.info, "stop_tokens", frozenset({stop}))
-    answers = answer(target, prompts, 30, 512)
-    assert len(answers[0]) <= 14 and max(map(len, answers)) == 30
+@pytest.mark.parametrize("windows", LAYERS.values(), ids=LAYERS)
+def test_loss_and_gradients_equal_specforges(tmp_path, windows):
+    plan = steps.plan_with(spec=spec_with(windows=windows), packs=2, anchors=30)
+    *inputs, config = peers_inputs(plan, tmp_path)
+    assert_same_loss(plan, *inputs, SpecForgeDrafter(config), OnlineDFlashModel)
 
-    spec = spec_with(vocab_size=264, mask_token_id=tiny_models.SPARE)
-    extractor, matrices = Packed(target, spec.target_layers), (target.embedding, target.head)
-    replay = Replay(prompts, answers, 256, lambda p: extractor(p.tokens, p.positions).numpy())
-    # Half learning the answers by heart gives rounds of every length.
-    trainer = steps.Trainer(steps.plan_with(spec=spec, tokens=256, anchors=64))
-    trainer.frozen = type(trainer.frozen)(*(matrix.numpy() for matrix in matrices))
-    for n in range(16):
-        trainer([(replay._features[0], *replay._packs[0][:3], np.array([0, n], np.uint32))])
-    write_export(tmp_path / "export", spec, trainer.arrays()["weights"], {})
 
-    draft = functools.partial(
-        jit_draft(spec, "xla"), read_export(tmp_path / "export")[1], *trainer.frozen
+def test_dsparks_loss_and_gradients_equal_specforges(tmp_path, monkeypatch):
+    monkeypatch.setattr(vocabulary, "CHUNK_LOGITS", 5000)
+    objective = Objective(tuple(DSpark.recipe["terms"].items()), gamma=DSpark.recipe["gamma"])
+    spec = spec_with(variant=DSpark(markov_rank=8))
+    plan = steps.plan_with(spec=spec, packs=2, anchors=30, objective=objective)
+    *inputs, config = peers_inputs(plan, tmp_path)
+    config.dflash_config |= dataclasses.asdict(spec.variant)  # where SpecForge looks for them
+    assert_same_loss(plan, *inputs, DSparkDraftModel(config), OnlineDSparkModel)
+
+
+def test_dsparks_draft_equals_specforges():
+    spec, rng = spec_with(variant=DSpark(markov_rank=8)), np.random.default_rng(0)
+    weights, head = random_weights(spec), steps.frozen_for(spec).head
+    weights["markov_head.markov_w1.weight"] *= 5
+    states, anchors = rng.normal(size=(20, 4, 32)).astype(np.float32), rng.integers(97, size=20)
+    markov = VanillaMarkovHead(vocab_size=97, markov_rank=8)
+    markov.load_state_dict(
+        {n: torch.tensor(weights[f"markov_head.{n}"]) for n in markov.state_dict()}
     )
-    ours = replay.measure(draft, 50, jax.devices()[0])
+    logits, first = torch.tensor(states @ head.T), torch.tensor(anchors)
+    expected = markov.sample_block_tokens(logits, first_prev_token_ids=first, hidden_states=None)[0]
+    drafter = build_drafter(spec, jax.device_put(weights))
+    assert (expected != logits.argmax(-1)).any()
+    np.testing.assert_array_equal(spec.variant.choose(drafter, states, head, anchors), expected)
+
+
+@pytest.mark.parametrize("variant", [DFlash(), DFLASH2], ids=lambda kind: kind.name)
+def test_speculative_decoding_accepts_what_our_replay_says(tiny, tmp_path, monkeypatch, variant):
+    monkeypatch.setattr(dflash.model, "_cuda_time", time.perf_counter)
+    case = Learned(tiny, variant)
+    write_export(tmp_path / "export", Stored(case.spec, case.weights, {}), {})
     theirs, compared = authors_model(tmp_path / "export"), []
-    for prompt, tokens, rounds in zip(prompts, answers, ours.rounds, strict=True):
+    for prompt, tokens, rounds in zip(
+        case.prompts, case.answers, case.measure().rounds, strict=True
+    ):
         run = dflash.model.dflash_generate(
-            theirs, target.model, torch.tensor([prompt]), 30, [stop], return_stats=True
+            theirs, case.target.model, torch.tensor([prompt]), 30, [case.stop], return_stats=True
         )
         assert run.output_ids[0].tolist() == prompt + tokens
         assert sum(rounds) == len(tokens) - 1

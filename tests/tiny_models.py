@@ -29,6 +29,19 @@ SHAPE = {
     "bos_token_id": None,
     "pad_token_id": None,
 }
+SLIDING = {"sliding_window": 30, "layer_types": ["sliding_attention", "full_attention"] * 2}
+EXPERTS = {"num_experts_per_tok": 2}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    **{f"linear_{name}_head_dim": 16 for name in ("key", "value")},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_VISION = {"hidden_size": 16, "intermediate_size": 16}
+VISION = {
+    "qwen3_5": _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32},
+    "gemma3": _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32},
+}
 
 
 def make_tokenizer(template=TEMPLATE, specials=("<|end|>", "<|start|>", "<|unused|>")):
@@ -44,11 +57,16 @@ def make_tokenizer(template=TEMPLATE, specials=("<|end|>", "<|start|>", "<|unuse
 
 def save_target(folder, kind="qwen3", seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **SHAPE | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    fields, loader = SHAPE | changes, transformers.AutoModelForCausalLM
+    if kind in VISION:
+        fields = {"text_config": fields, "vision_config": VISION[kind]}
+        loader = transformers.AutoModelForImageTextToText
+    model = loader.from_config(transformers.AutoConfig.for_model(kind, **fields))
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data += 0.2 * torch.randn_like(weight)
+        if "A_log" in name:
+            weight.data -= 6  # a long memory, in which a leak would show
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder

@@ -60,7 +60,7 @@ def evaluate(request: Request) -> list[Summary]:
         longest = max(len(prompt + answer) for prompt, answer in zip(asked, answers, strict=True))
         replay = Replay(asked, answers, -(-longest // (4 * _ANCHORS)) * 4 * _ANCHORS)
         cut = float(np.mean([answer[-1] not in info.stop_tokens for answer in answers]))
-        found = [_measure(d, target, replay, device, budgets) for d in drafters]
+        found = [measure(d, target, replay, device, budgets) for d in drafters]
         for n, (name, drafter) in enumerate(zip(request.drafters, drafters, strict=True)):
             summary = summarize(found[n], drafter.spec.drafted, found[0] if n else None)
             about = {"drafter": name, "data": str(data), "prompts": len(asked), "cut_share": cut}
@@ -72,7 +72,7 @@ def evaluate(request: Request) -> list[Summary]:
     return results
 
 
-def _measure(
+def measure(
     drafter: Stored, target: Target, replay: Replay, device: Any, budgets: Sequence[int]
 ) -> Acceptance:
     spec, size = drafter.spec, len(replay.packs[0].tokens)

@@ -32,6 +32,7 @@ def open_store(
     if not record.exists() or read_json(record).get("fingerprint") != fingerprint:
         with replacing_folder(folder) as partial:
             fields = {"fingerprint": fingerprint, **_tokenize(partial, data, encoder, max_skipped)}
+            fields["checksums"] = store.checksums(partial)
             write_json(partial / "store.json", {"format_version": store.FORMAT_VERSION, **fields})
     opened = TokenStore(folder)
     summary = opened.summary

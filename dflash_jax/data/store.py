@@ -1,6 +1,6 @@
 """The token store: documents tokenized once, memory-mapped afterwards.
 
-store.json       format version, fingerprint, counts, and the documents of each source
+store.json       format version, fingerprint, counts, the documents of each source, and checksums
 tokens.bin       int32, all documents end to end
 supervised.bin   one byte per token
 documents.bin    per document: its length, and a hash of its chat's first prompt
@@ -8,6 +8,7 @@ documents.bin    per document: its length, and a hash of its chat's first prompt
 
 import contextlib
 import hashlib
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from dflash_jax.files import check_version, read_json
 FORMAT_VERSION = 1
 DOCUMENT = np.dtype([("length", "<i8"), ("group", "<u8")])
 COUNTS = "rows", "kept", "tokens", "supervised_tokens", "truncated"
+_FILES = "tokens.bin", "supervised.bin", "documents.bin"
 _OPENING = 32
 
 
@@ -42,7 +44,9 @@ class TokenStore:
         self.lengths, self.groups = documents["length"], documents["group"]
         self.offsets = np.concatenate([[0], np.cumsum(self.lengths)])
         self.sources: list[int] = self.record.get("sources", [len(self.lengths)])
-        if not self._is_whole():
+        # The first release wrote no checksums.
+        intact = "checksums" not in self.record or self.record["checksums"] == checksums(folder)
+        if not (intact and self._is_whole()):
             raise damaged
 
     def _is_whole(self) -> bool:
@@ -99,14 +103,22 @@ class TokenStore:
 def writing(folder: Path) -> Iterator[Callable[..., None]]:
     """Yields `write(tokens, supervised, documents)`, which appends to the three files."""
     with contextlib.ExitStack() as stack:
-        names = "tokens", "supervised", "documents"
-        files = [stack.enter_context((folder / f"{name}.bin").open("wb")) for name in names]
+        files = [stack.enter_context((folder / name).open("wb")) for name in _FILES]
 
         def write(*arrays: np.ndarray) -> None:
             for file, array in zip(files, arrays, strict=True):
                 file.write(array.tobytes())
 
         yield write
+
+
+def checksums(folder: Path) -> list[int]:
+    sums = [0] * len(_FILES)
+    for n, name in enumerate(_FILES):
+        with (folder / name).open("rb") as file:
+            while stretch := file.read(1 << 22):
+                sums[n] = zlib.crc32(stretch, sums[n])
+    return sums
 
 
 def prompt_length(supervised: Bool[np.ndarray, " length"]) -> int:

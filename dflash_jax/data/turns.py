@@ -7,7 +7,6 @@ out by rendering the template. There is no table of models.
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from dflash_jax.errors import first_line
 
 _REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
 _MARK, _OTHER_MARK = "\ue000content\ue000", "\ue001reasoning\ue001"
-_LAST_TAG = re.compile(r"<(/?)([\w:]+)>\s*$")
+_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {}}}
 _THINK = "<think>", "</think>"
 
 
@@ -64,7 +63,7 @@ class Template:
     def __init__(self, tokenizer: Any, thinking: bool | None) -> None:
         self._tokenizer = tokenizer
         self.options = {} if thinking is None else {"enable_thinking": thinking}
-        self._source = str(tokenizer.chat_template)
+        self._has_think_tags = any(tag in str(tokenizer.chat_template) for tag in _THINK)
         # DeepSeek's templates have another name for the switch.
         self._options = self.options | ({} if thinking is None else {"thinking": thinking})
 
@@ -97,10 +96,11 @@ class Template:
             # Some templates leave out the words beside a tool call, or escape them.
             if not all(part in answer for part in calls or [content]):
                 raise BadRow("template", "the template leaves out the answer or its tool calls")
-            answer = self._with_reasoning(prompt, answer, message.get("reasoning_content", ""))
+            reasoning = message.get("reasoning_content", "").strip()
+            answer = self._with_reasoning(render, prompt, answer, reasoning)
             if message.get("finish_reason") != "length":
                 return Turn(prompt, answer)
-            last_words = content or message.get("reasoning_content", "").strip()
+            last_words = content or reasoning
             return Turn(prompt, answer[: answer.rfind(last_words) + len(last_words)])
         raise BadRow("template", "the template's answer does not continue its prompt")
 
@@ -111,31 +111,34 @@ class Template:
         bare = {key: value for key, value in message.items() if key != "reasoning_content"}
         if (whole := render(bare)).startswith(prompt):  # as when thinking is off
             yield whole[len(prompt) :]
+        if bare == message and (whole := render(_reasoned(bare))).startswith(prompt):
+            yield whole[len(prompt) :].replace(_OTHER_MARK, "")  # the prompt opens the reasoning
         # The two differ before the answer. Take what follows the place where its words begin.
         head, found, _ = render({"role": "assistant", "content": _MARK}).partition(_MARK)
         if found and prompt.strip():
             yield whole[len(head) if whole.startswith(head) else _tag_start(head, whole) :]
 
-    def _with_reasoning(self, prompt: str, answer: str, reasoning: str) -> str:
+    def _with_reasoning(
+        self, render: Callable[..., str], prompt: str, answer: str, reasoning: str
+    ) -> str:
         """Close a block that the prompt opens, and put back reasoning that the template drops."""
-        tag, reasoning = _LAST_TAG.search(prompt[-80:]), reasoning.strip()
-        closer = f"</{tag[2]}>" if tag and f"</{tag[2]}>" in self._source else None
-        if tag and closer and not tag[1] and "think" in closer:
-            if answer.lstrip().startswith(opener := f"<{tag[2]}>"):
+        opener, closer = _THINK
+        if prompt.rstrip().endswith(opener):
+            if answer.lstrip().startswith(opener):
                 answer = answer.lstrip().removeprefix(opener).lstrip("\n")
             if closer in answer and reasoning in answer:
                 return answer
             return f"{reasoning}\n{closer}\n\n{answer.split(closer, 1)[-1].lstrip()}"
-        thinks = _THINK[1] in self._source and self.options.get("enable_thinking") is not False
-        if thinks and reasoning and reasoning not in answer and not closer:
-            rest = answer.split(_THINK[1], 1)[-1].lstrip()
-            return f"{_THINK[0]}\n{reasoning}\n{_THINK[1]}\n\n{rest}"
-        return answer
+        thinks = self.options.get("enable_thinking", self._has_think_tags)
+        if not thinks or reasoning in answer or prompt.rstrip().endswith(closer):
+            return answer
+        wrapper = _wrapper_beside_calls(render, prompt) or f"{opener}\n{_OTHER_MARK}\n{closer}\n\n"
+        return wrapper.replace(_OTHER_MARK, reasoning) + answer.split(closer, 1)[-1].lstrip()
 
     def _with_reasoning_apart(self, message: Message) -> Message:
         """Data often holds the reasoning inside the content, in the template's own tags."""
         inline = message["role"] == "assistant" and "reasoning_content" not in message
-        if not (inline and _THINK[1] in message["content"] and _THINK[1] in self._source):
+        if not (inline and _THINK[1] in message["content"] and self._has_think_tags):
             return message
         reasoning, _, content = message["content"].partition(_THINK[1])
         reasoning = reasoning.lstrip().removeprefix(_THINK[0]).strip("\n")
@@ -150,7 +153,7 @@ class Template:
 
         opener, reasons, closer = shape(reasoning_content=_OTHER_MARK).partition(_OTHER_MARK)
         if not (reasons and closer.strip() and text.lstrip().startswith(opener.strip())):
-            return {"role": "assistant", "content": text.removeprefix(shape().strip())}
+            return {"role": "assistant", "content": text.removeprefix(shape())}
         reasoning, _, content = text.lstrip().removeprefix(opener.strip()).partition(closer.strip())
         return {
             "role": "assistant",
@@ -165,6 +168,21 @@ class Template:
             )
         except Exception as error:  # a template is a program and may raise anything
             raise BadRow("template", f"the template rejects it: {first_line(error)}") from None
+
+
+def _reasoned(message: Message) -> Message:
+    return message | {"reasoning_content": _OTHER_MARK}
+
+
+def _wrapper_beside_calls(render: Callable[..., str], prompt: str) -> str | None:
+    """Some templates show how they wrap reasoning only in a turn that calls a tool."""
+    call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+    try:
+        plain, reasoned = (render(m).removeprefix(prompt) for m in (call, _reasoned(call)))
+    except BadRow:
+        return None
+    wraps = _OTHER_MARK in reasoned and reasoned.endswith(plain)
+    return reasoned.removesuffix(plain) if wraps else None
 
 
 def _aliased(message: Message) -> Message:

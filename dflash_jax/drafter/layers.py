@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from dflash_jax.kernels import fp8
 from dflash_jax.kernels.attention import Backend
@@ -14,6 +14,11 @@ from dflash_jax.kernels.rowwise import Rotation, add_norm, norm_rotate
 def initial_weight(shape: tuple[int, ...], key: PRNGKeyArray) -> Float[Array, "..."]:
     """Qwen3's initialisation: small normal matrices and unit norm weights."""
     return 0.02 * jax.random.normal(key, shape) if len(shape) == 2 else jnp.ones(shape)
+
+
+def lookup(table: Float[Array, "V n"], tokens: Int[Array, "*shape"]) -> Float[Array, "*shape n"]:
+    """Rows of a trained table. A common token's many gradients are summed in float32."""
+    return table.astype(jnp.float32)[tokens].astype(table.dtype)
 
 
 class Linear(nnx.Module):

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dflash_jax.target.attention import SlicedDocuments, TiledDocuments, document_spans
+from dflash_jax.target.delta import uses_fla
 from dflash_jax.target.model import Target
 
 Ids = Int[np.ndarray, " T"]
@@ -28,11 +29,15 @@ def _staged(ids: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-class Packed:
-    description = "packed documents"
+def _recurrence(target: Target) -> str:
+    kernels = "flash-linear-attention" if uses_fla(target.device) else "torch"
+    return f", Gated DeltaNet in {kernels}" if target.delta_layers else ""
 
+
+class Packed:
     def __init__(self, target: Target, taps: Sequence[int]) -> None:
         self._target, self._taps = target, taps
+        self.description = "packed documents" + _recurrence(target)
         self.windows: set[int | None] = set()  # those that the layers asked for
 
     def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]:
@@ -51,11 +56,10 @@ class Graphed:
     thread and costs the host one launch.
     """
 
-    description = "packed documents, compiled layers in a CUDA graph"
-
     def __init__(
         self, target: Target, taps: Sequence[int], size: int, windows: Iterable[int | None]
     ) -> None:
+        self.description = f"packed documents{_recurrence(target)}, compiled layers in a CUDA graph"
         self._device = target.device
         self._ids = ids = torch.zeros(2, size, dtype=torch.long, device=target.device)
         self._graph = torch.cuda.CUDAGraph()

@@ -65,9 +65,10 @@ def open_corpus(
             f"{folder.path} was trained on. Name another --out; drafter.init_from can build on it."
         )
     if team.leads:
-        open_store(folder.tokens, fingerprint, data, encoder, asked.max_skipped)
+        store = open_store(folder.tokens, fingerprint, data, encoder, asked.max_skipped)
     team.meet()
-    store = TokenStore(folder.tokens)
+    if not team.leads:
+        store = TokenStore(folder.tokens)
 
     count, elsewhere = asked.eval_prompts, None
     if asked.eval_path:

@@ -4,7 +4,9 @@ import dataclasses
 import math
 
 from dflash_jax.drafter.weights import weight_shapes
+from dflash_jax.kernels.distillation import TABLE_LOGITS
 from dflash_jax.kernels.vocabulary import CHUNK_LOGITS
+from dflash_jax.training.flops import optimizer_flops
 from dflash_jax.training.hardware import Card
 from dflash_jax.training.plan import StepPlan
 
@@ -12,6 +14,7 @@ from dflash_jax.training.plan import StepPlan
 # compiled dense target.
 _DRAFTER_SHARE = {"bf16": 0.63, "fp8": 0.48, "fp32": 0.05}  # fp32 is a guess
 _TARGET_SHARE = 0.56
+_MUON_SHARE = 0.64
 _OPTIMIZER_BYTES = 28  # moved per weight
 _LINK_SHARE = 0.75  # of a link's rate, assumed for collectives
 
@@ -39,11 +42,13 @@ def drafter_bytes(plan: StepPlan, devices: int) -> dict[str, float]:
     layers = len(spec.windows)
     kept = layer + 2 * layers * rows * hidden if plan.remat else layers * layer
     logits = 2 * min(CHUNK_LOGITS, rows * spec.vocab_size)
+    if plan.objective.distils(spec):  # float32 logits, and the teacher's
+        logits = 2 * logits + 2 * min(plan.tokens * spec.vocab_size, TABLE_LOGITS)
     # Gradients take the place of activations as the backward pass frees them.
     working = item * max(kept + logits + 3 * plan.tokens * hidden, weights)
     return {
         "weights": item * weights,
-        "masters and moments": 12 * weights / devices,
+        "masters and moments": (8 if plan.optimizer.name == "muon" else 12) * weights / devices,
         "embedding and head": 2 * item * spec.vocab_size * hidden,
         "features": item * each * plan.tokens * plan.feature_width,
         "activations": working,
@@ -63,7 +68,9 @@ def drafter_seconds(plan: StepPlan, pack_flops: float, card: Card, devices: int)
     rate = card.flops * _DRAFTER_SHARE[plan.precision] * (2 if plan.precision == "fp8" else 1)
     compute = -(-plan.packs // devices) * pack_flops * (4 / 3 if plan.remat else 1) / rate
     optimizer = _OPTIMIZER_BYTES * weights / devices / (0.9 * card.bandwidth)
-    collectives = 6 * weights * (devices - 1) / devices / (_LINK_SHARE * card.link)
+    optimizer += optimizer_flops(plan) / devices / (card.flops * _MUON_SHARE)
+    traded = 4 / devices if plan.optimizer.name == "muon" else 0  # bytes a weight, both ways
+    collectives = (6 + traded) * weights * (devices - 1) / devices / (_LINK_SHARE * card.link)
     return compute + optimizer + collectives
 
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from dflash_jax.drafter.weights import is_hidden_matrix, weight_shapes
+from dflash_jax.training.muon import muon_flops
 from dflash_jax.training.plan import StepPlan
 
 
@@ -22,3 +24,9 @@ def pack_flops(plan: StepPlan, tokens: int, positions: np.ndarray) -> float:
         total += 6.0 * tokens * hidden * 2 * kv_width
         total += 3.5 * 4 * slots * keys * q_width
     return float(total)
+
+
+def optimizer_flops(plan: StepPlan) -> float:
+    """Of one step, on all devices together. AdamW's are too few to count."""
+    hidden = [shape for name, shape in weight_shapes(plan.spec).items() if is_hidden_matrix(name)]
+    return muon_flops(hidden) if plan.optimizer.name == "muon" else 0.0

@@ -18,6 +18,8 @@ from dflash_jax.files import check_version, recover_folder, write_text
 from dflash_jax.settings import Settings
 
 FORMAT_VERSION = 1
+# What a run did that was stored before a key existed, where that is not the key's default.
+_BEFORE_THE_KEY = {"loss.vocabulary": "all"}
 _PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "torch", "transformers")
 
 
@@ -79,7 +81,7 @@ class RunFolder:
         check_version(stored.pop("format_version", None), FORMAT_VERSION, self.config)
         stored.pop("versions", None)
         try:
-            return settings.check(stored)
+            return settings.check(_BEFORE_THE_KEY | stored)
         except UserError as error:
             raise UserError(f"{self.config}: {error}") from None
 

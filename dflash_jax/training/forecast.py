@@ -14,13 +14,13 @@ from dflash_jax.errors import UserError, did_you_mean
 from dflash_jax.target.handoff import gpu_memories
 from dflash_jax.target.info import read_target
 from dflash_jax.target.size import count_weights
-from dflash_jax.training import derive, estimate
+from dflash_jax.training import derive, estimate, recipe
 from dflash_jax.training.corpus import encoder_for, lengths_for
 from dflash_jax.training.devices import gpus_per_replica, split_gpus
 from dflash_jax.training.flops import pack_flops
 from dflash_jax.training.hardware import CARDS, Card
 from dflash_jax.training.plan import StepPlan
-from dflash_jax.training.setup import drafter_for, step_count, step_plan
+from dflash_jax.training.setup import drafter_for
 
 _GIB = 2**30
 _QUEUED = 2  # steps' worth of features that wait beside the one in use
@@ -36,7 +36,7 @@ class _Job:
     pack_flops: float
 
     def on(self, target_gpus: int, drafter_gpus: int, shared: bool) -> dict[str, Any]:
-        packs = self.config.train.packs_per_step or drafter_gpus
+        packs = self.config.train.packs_per_step or recipe.default_packs(self.plan, drafter_gpus)
         plan = dataclasses.replace(self.plan, packs=packs)
         size = self.target.weights * self.target.item_bytes
         group = self.config.target.gpus_per_replica or gpus_per_replica(size, self.card.memory)
@@ -52,7 +52,7 @@ class _Job:
             estimate.target_seconds(plan, self.target, self.card) * packs / max(replicas, 1),
         )
         step = sum(seconds) if shared else max(seconds)
-        steps = step_count(self.config.train, self.packs_per_epoch, packs)
+        steps = recipe.step_count(self.config.train, self.packs_per_epoch, packs)
         return {
             "target_gpus": target_gpus,
             "drafter_gpus": drafter_gpus,
@@ -78,7 +78,7 @@ def forecast(config: Config, gpus: int | None, card_name: str) -> dict[str, Any]
     info = read_target(config.target.model, config.target.trust_remote_code)
     spec, _ = drafter_for(config.drafter, info)
     tokens, max_length = lengths_for(config.data, info)
-    plan = step_plan(config, info, spec, tokens, 1, config.train.precision or "bf16")
+    plan = recipe.step_plan(config, info, spec, tokens, config.train.precision or "bf16")
     weights, multiplied = count_weights(info, max(plan.taps) + 1)
     target = estimate.TargetSize(weights, multiplied, 4 if config.target.dtype == "fp32" else 2)
 

@@ -19,7 +19,7 @@ from dflash_jax.formats.engine import shipped_rows
 from dflash_jax.target.agreement import report_agreement
 from dflash_jax.target.checks import choose_extractor
 from dflash_jax.target.model import Target
-from dflash_jax.training import derive, sharding, state
+from dflash_jax.training import derive, recipe, sharding, state
 from dflash_jax.training.corpus import open_corpus
 from dflash_jax.training.devices import keep_compiled_programs
 from dflash_jax.training.estimate import weight_count
@@ -63,7 +63,7 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
         stack.callback(background.shutdown, cancel_futures=True)
         target_dtype = jnp.bfloat16 if config.target.dtype == "bf16" else jnp.float32
         step = background.submit(compile_step, plan, mesh, target_dtype)
-        budgets = sorted(set(config.train.tree_budgets or ()))
+        budgets = tuple(sorted(set(config.train.tree_budgets or ())))
         draft = background.submit(compile_draft, plan, mesh, target_dtype, budgets)
         initial = background.submit(_initial_state, setup, mesh, saved)
         del saved
@@ -135,13 +135,13 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
         packs, seed = config.train.packs_per_step, config.train.seed
         feed = Feed(corpus.stream, sources, mesh, feature_type, packs, seed, steps)
         stack.callback(feed.close)
-        optim = config.optim
+        optim, peak_lr = config.optim, recipe.peak_rate(config.optim, plan.spec)
         peak = peak_flops(mesh.devices.flat[0].device_kind, plan.precision)
         loop = Loop(
             state=initial.result(),
             steps=steps,
             advance=lambda state, batch, rate: compiled(state, frozen, batch, rate),
-            rate=lambda n: learning_rate(n, steps.stop, optim.lr, optim.warmup, optim.schedule),
+            rate=lambda n: learning_rate(n, steps.stop, peak_lr, optim.warmup, optim.schedule),
             evaluator=evaluator,
             report=lambda: (
                 write_report(folder, config, corpus.encoder, evaluator) if team.leads else None
@@ -179,7 +179,13 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
 
 
 def _describe(setup: Setup) -> None:
+    optim = setup.config.optim
     plan, spec, devices = setup.plan, setup.plan.spec, setup.placement.drafter
+    log.info(
+        "recipe: %s with %s weights; %s at %g, %s; %d steps of %d packs",
+        *("+".join(dict(plan.objective.terms)), plan.objective.weighting, optim.name, optim.lr),
+        *(optim.schedule, setup.config.train.steps, setup.config.train.packs_per_step),
+    )
     if plan.precision == "fp8" and not plan.fp8_head:
         log.info("precision: this loss needs finer logits than fp8's, so the head runs in bf16")
     size, replicas = weight_count(plan), setup.placement.replicas

@@ -2,15 +2,12 @@
 
 import dataclasses
 import functools
-import math
-from typing import Any
 
 import numpy as np
 
 from dflash_jax import settings
-from dflash_jax.config import Config, DrafterConfig, LossConfig, TrainConfig
+from dflash_jax.config import Config, DrafterConfig
 from dflash_jax.console import log
-from dflash_jax.drafter.objective import Objective, default_gamma
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.subset import Subset
 from dflash_jax.errors import UserError
@@ -19,14 +16,12 @@ from dflash_jax.formats.checkpoints import stored_spec
 from dflash_jax.formats.engine import Stored
 from dflash_jax.formats.load import read_drafter
 from dflash_jax.kernels.attention import choose_backend, compute_capability
-from dflash_jax.kernels.vocabulary import Squash
 from dflash_jax.target.info import TargetInfo, read_target
-from dflash_jax.training import derive
+from dflash_jax.training import derive, recipe
 from dflash_jax.training.cluster import Cluster
 from dflash_jax.training.corpus import Corpus, lengths_for
 from dflash_jax.training.devices import Placement, place
 from dflash_jax.training.folder import RunFolder
-from dflash_jax.training.optimizer import Optimizer
 from dflash_jax.training.plan import StepPlan
 
 _ROWS = 128  # a product is fastest with a multiple of this
@@ -62,15 +57,13 @@ def inspect(config: Config, folder: RunFolder, team: Cluster) -> Setup:
     device, devices = placement.drafter[0], len(placement.drafter)
     usual = "bf16" if placement.on_gpu else "fp32"
     pack_tokens, max_length = lengths_for(config.data, info)
-    packs = config.train.packs_per_step or devices
+    plan = recipe.step_plan(config, info, spec, pack_tokens, config.train.precision or usual)
+    packs = config.train.packs_per_step or recipe.default_packs(plan, devices)
     if empty := -packs % devices:
         log.warning(
             f"train.packs_per_step={packs} is no multiple of {devices} devices, so {empty} packs "
             "of each step are empty"
         )
-    plan = step_plan(
-        config, info, spec, pack_tokens, packs + empty, config.train.precision or usual
-    )
     if plan.precision == "fp8" and compute_capability(device) < 8.9:
         raise UserError(
             f"train.precision=fp8 needs a GPU of sm89 or later (Ada, Hopper, Blackwell), not "
@@ -84,11 +77,12 @@ def inspect(config: Config, folder: RunFolder, team: Cluster) -> Setup:
         "data.max_length": max_length,
         "loss.terms": dict(plan.objective.terms),
         "loss.weighting": plan.objective.weighting,
-        "loss.gamma": plan.objective.gamma,
+        "loss.gamma": plan.objective.gamma if plan.objective.weighting == "decay" else None,
+        "optim.lr": recipe.peak_rate(config.optim, spec),
         "train.packs_per_step": packs,
         "train.precision": plan.precision,
     }
-    plan = dataclasses.replace(plan, backend=backend)
+    plan = dataclasses.replace(plan, packs=packs + empty, backend=backend)
     return Setup(settings.update(config, derived), info, team, placement, plan, warm_start)
 
 
@@ -102,44 +96,6 @@ def drafter_for(asked: DrafterConfig, info: TargetInfo) -> tuple[DrafterSpec, St
     if start or asked.mask_token_id is not None:
         derive.check_mask_token(spec.mask_token_id, info)
     return spec, start
-
-
-def step_plan(
-    config: Config, info: TargetInfo, spec: DrafterSpec, tokens: int, packs: int, precision: str
-) -> StepPlan:
-    return StepPlan(
-        spec,
-        packs=packs,
-        tokens=tokens,
-        anchors=config.train.anchors,
-        objective=_objective(config.loss, spec, info),
-        precision=precision,
-        remat=config.train.remat,
-        optimizer=Optimizer(config.optim.name, config.optim.weight_decay, config.optim.clip),
-    )
-
-
-def _objective(asked: LossConfig, spec: DrafterSpec, info: TargetInfo) -> Objective:
-    usual: dict[str, Any] = {
-        "terms": {"ce": 1.0},
-        "weighting": "decay",
-        "gamma": default_gamma(spec.block_size),
-    }
-    usual |= spec.variant.recipe
-    return Objective(
-        terms=tuple((asked.terms or usual["terms"]).items()),
-        labels=asked.labels,
-        weighting=asked.weighting or usual["weighting"],
-        gamma=asked.gamma or usual["gamma"],
-        vocabulary=spec.vocabulary,
-        teacher_squash=Squash(info.logit_scale, info.soft_cap),
-    )
-
-
-def step_count(train: TrainConfig, packs_per_epoch: int, packs_per_step: int) -> int:
-    if train.steps is not None:
-        return train.steps
-    return math.ceil((train.epochs or 6) * packs_per_epoch / packs_per_step)
 
 
 def settle(setup: Setup, corpus: Corpus, resuming: bool) -> Setup:
@@ -167,7 +123,7 @@ def settle(setup: Setup, corpus: Corpus, resuming: bool) -> Setup:
     derived = corpus.settled | {
         "drafter.mask_token_id": spec.mask_token_id,
         "target.model": info.name,
-        "train.steps": step_count(
+        "train.steps": recipe.step_count(
             config.train, corpus.stream.per_epoch, config.train.packs_per_step
         ),
         "train.epochs": None,

@@ -3,19 +3,21 @@ import json
 import numpy as np
 import pytest
 
-from dflash_jax.data import rows
+from dflash_jax.data import rows, workers
+from dflash_jax.data.encoder import Encoder
+from dflash_jax.data.mixing import mix
 from dflash_jax.data.prepare import fingerprint_of, open_store
-from dflash_jax.data.template import ChatEncoder
+from dflash_jax.data.sources import find_data
 from dflash_jax.errors import UserError
 from tests.tiny_models import END, TEMPLATE, chat, make_tokenizer, write_rows
 
 TOKENIZER = make_tokenizer()
 
 
-def prepare(path, tokenizer=TOKENIZER, max_length=256):
-    encoder = ChatEncoder(tokenizer, [END], None)
-    fingerprint = fingerprint_of(path, encoder, max_length)
-    return open_store(path.parent / "store", fingerprint, path, encoder, max_length, 0.1)
+def prepare(path, tokenizer=TOKENIZER, max_length=256, names=None, **sample):
+    encoder = Encoder(tokenizer, [END], None, max_length, 264)
+    data = find_data("data.path", names or str(path), **sample)
+    return open_store(path.parent / "store", fingerprint_of(data, encoder), data, encoder, 0.1)
 
 
 def supervised_text(store):
@@ -48,7 +50,11 @@ def test_bad_rows_are_counted_and_shown(path, caplog):
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
-        (b"[" * 9000, "broken_json"),
+        (b"[" * 9000, "too_deep"),
+        (b"[" * 101 + b"]" * 101, "too_deep"),
+        (b'{"input_ids": [1, 264], "loss_mask": [1, 1]}', "bad_tokens"),
+        (b'{"input_ids": [1, 2]}', "bad_tokens"),
+        (b'[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]', "not_text"),
         (b"7", "unknown_form"),
         (b'{"messages": [7]}', "bad_message"),
         (json.dumps(chat("caf?", "b")).encode().replace(b"?", b"\xe9"), "bad_encoding"),
@@ -68,7 +74,7 @@ def test_each_reason(path, monkeypatch, line, reason):
 
 
 def test_too_many_bad_rows_or_no_answers_stop_the_run(path):
-    with pytest.raises(UserError, match="no supervised token"):
+    with pytest.raises(UserError, match=r"no supervised token.*dflash-jax generate"):
         prepare(write_rows(path, [chat("a")] * 3))
     with pytest.raises(UserError, match=r"11 of the 31 rows.*data.max_skipped"):
         prepare(write_rows(path, [chat("a")] * 11 + [chat("a", "b")] * 20))
@@ -115,3 +121,40 @@ def test_a_damaged_store_is_refused(path):
     (path.parent / "store" / "tokens.bin").write_bytes(bytes(8))
     with pytest.raises(UserError, match="damaged"):
         prepare(path)
+
+
+def test_a_cap_samples_the_whole_file_by_the_seed(path):
+    write_rows(path, [chat(f"{n}", "AB"[n // 100]) for n in range(200)])
+
+    def sample(seed):
+        return np.array(prepare(path, max_rows=50, seed=seed).tokens).tolist()
+
+    answers = supervised_text(prepare(path, max_rows=50))
+    assert answers.count("A") + answers.count("B") == 50 and 10 < answers.count("A") < 40
+    assert sample(0) == sample(0) != sample(1)
+
+
+def test_sources_get_their_share_of_tokens_and_lose_no_row(path):
+    other = write_rows(path.with_name("b.jsonl"), [chat(f"{n}", "b" * 40) for n in range(20)])
+    write_rows(path, [chat(f"{n}", "a") for n in range(300)])
+    store = prepare(path, names=f"{path},{other}")
+    epoch = mix(store, np.arange(320), "ab", [1, 3], 0)
+    assert store.sources == [300, 20] and set(epoch) == set(range(320))
+    assert store.lengths[epoch[epoch >= 300]].sum() / store.lengths[epoch].sum() == pytest.approx(
+        0.75, abs=0.01
+    )
+    with pytest.raises(UserError, match="would repeat b"):
+        mix(store, np.arange(320), "ab", [1, 1e9], 0)
+
+
+def test_worker_processes_build_the_same_store(path, monkeypatch):
+    write_rows(path, [chat(f"{n}", "ab" * (1 + n % 9)) if n % 50 else {} for n in range(400)])
+    alone = prepare(path)
+    expected = alone.summary, np.array(alone.tokens), np.array(alone.supervised), alone.groups
+    (path.parent / "store" / "store.json").unlink()
+    monkeypatch.setattr(workers, "PARALLEL_FROM", 2000)
+    monkeypatch.setattr(workers, "_BATCH", 1000)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr(workers, "_encode", None)  # so that only other processes can do it
+    store = prepare(path)
+    np.testing.assert_equal((store.summary, store.tokens, store.supervised, store.groups), expected)

@@ -34,8 +34,8 @@ def test_anchors_and_labels_follow_the_rules(supervised, cuts, count, seed):
     anchors = draw(jax.random.key(seed), supervised, positions, count).tolist()
     real = anchors[: min(count, len(allowed))]
     assert real == sorted(set(real) & allowed) and set(anchors[len(real) :]) <= {24}
-    labels = label(np.array(anchors), np.arange(24) + 100, supervised, positions, 5)
-    for a, tokens, counted in zip(anchors, *map(np.asarray, labels), strict=True):
+    labels = label(np.array(anchors), np.arange(24) + 100, supervised, positions, 4)
+    for a, tokens, counted in zip(anchors, *map(np.asarray, labels[:2]), strict=True):
         assert counted.tolist() == [counts(a, k) for k in range(1, 5)]
         assert (tokens == 100 + a + np.arange(1, 5))[counted].all()
 

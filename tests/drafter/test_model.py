@@ -6,9 +6,17 @@ import numpy as np
 import pytest
 
 from dflash_jax.drafter.anchors import labels_at
-from dflash_jax.drafter.objective import block_loss, draft_states, slot_weights
-from dflash_jax.drafter.weights import build_drafter, weights_of
-from tests.numeric import SPEC, assert_close, assert_equal, random_weights, with_gradients
+from dflash_jax.drafter.layers import lookup
+from dflash_jax.drafter.objective import Objective, block_loss, draft_states
+from dflash_jax.drafter.weights import build_drafter
+from tests.numeric import (
+    SPEC,
+    assert_close,
+    assert_equal,
+    random_weights,
+    weights_of,
+    with_gradients,
+)
 from tests.steps import frozen_for
 
 WEIGHTS, FROZEN = random_weights(SPEC), jax.device_put(frozen_for(SPEC))
@@ -34,7 +42,7 @@ def test_a_block_sees_features_before_its_anchor_only():
     assert_equal(states(features, later_tokens, positions, anchor), before)
     features[4] += 1
     assert (np.abs(states(features, tokens, positions, anchor) - before).max(-1) > 1e-3).all()
-    labels = labels_at(anchor, jnp.array(tokens), jnp.ones(12, bool), jnp.array(positions), 4)
+    labels = labels_at(anchor, jnp.array(tokens), jnp.ones(12, bool), jnp.array(positions), 3)
     assert labels.tokens.tolist() == [tokens[6:9].tolist()] and labels.counted.all()
 
 
@@ -48,9 +56,10 @@ def test_a_document_has_the_same_loss_wherever_it_is_packed():
     @jax.jit
     def loss(documents, anchors):
         features, tokens, positions = map(jnp.concatenate, zip(*documents, strict=True))
-        labels = labels_at(anchors, tokens, jnp.ones(len(tokens), bool), positions, 4)
+        labels = labels_at(anchors, tokens, jnp.ones(len(tokens), bool), positions, 3)
         hidden = states(features, tokens, positions, anchors)
-        return block_loss(hidden, FROZEN.head, labels, slot_weights(labels, 4.0), "xla")[0]
+        drafter = build_drafter(SPEC, WEIGHTS)
+        return block_loss(Objective(), drafter, hidden, FROZEN.head, labels, features, "xla")[0]
 
     b, anchors = document(12), np.array([0, 4, 9, 10])
     alone = loss([b], anchors)
@@ -90,3 +99,8 @@ def test_draft_block_equals_training_and_checks_its_shapes():
         drafter.draft_block(features[:, :32], block)
     with pytest.raises(ValueError, match=r"block must be \[4, 32\]"):
         drafter.draft_block(features, block[:3])
+
+
+def test_a_tables_gradient_counts_every_use_of_a_token_in_bf16():
+    table, tokens = jnp.ones((3, 4), jnp.bfloat16), jnp.zeros(4096, int)
+    assert jax.grad(lambda t: lookup(t, tokens).sum())(table)[:, 0].tolist() == [4096, 0, 0]

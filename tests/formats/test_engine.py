@@ -8,7 +8,7 @@ import safetensors.numpy
 from dflash_jax.config import DrafterConfig
 from dflash_jax.errors import UserError
 from dflash_jax.files import recover_folder
-from dflash_jax.formats.engine import read_export, write_export
+from dflash_jax.formats.engine import Stored, read_export, shipped_rows, write_export
 from dflash_jax.formats.engine_config import config_of, spec_of
 from dflash_jax.target.info import read_target
 from dflash_jax.training.derive import choose_mask_token, derive_spec
@@ -18,7 +18,7 @@ from tests.tiny_models import save_target
 
 @pytest.fixture
 def export(tmp_path):
-    write_export(tmp_path / "export", SPEC, random_weights(SPEC), {})
+    write_export(tmp_path / "export", Stored(SPEC, random_weights(SPEC), {}), {})
     return tmp_path / "export"
 
 
@@ -44,7 +44,8 @@ def test_the_config_has_what_engines_look_for(export):
 def test_reading_gives_back_what_was_written(tmp_path, dtype):
     spec = spec_with(causal=False, embedding_scale=4.0)
     weights = {name: w.astype(dtype) for name, w in random_weights(spec).items()}
-    write_export(tmp_path / "e", spec, weights, {}, np.ones((97, 32), dtype))
+    rows = shipped_rows(spec, dtype, np.ones((97, 32), dtype), None)
+    write_export(tmp_path / "e", Stored(spec, weights, rows), {})
     assert read_export(tmp_path / "e")[0] == spec
     assert_equal(read_export(tmp_path / "e")[1], weights)
     shipped = safetensors.numpy.load_file(tmp_path / "e" / "model.safetensors")
@@ -58,15 +59,18 @@ def test_theta_may_be_in_either_layout_but_not_absent():
     assert spec_of(without("rope_theta"), "c") == spec_of(without("rope_parameters"), "c") == SPEC
     with pytest.raises(UserError, match="rope_theta is missing"):
         spec_of(without("rope_theta", "rope_parameters"), "c")
-    with pytest.raises(UserError, match="'yarn' is not supported"):
-        spec_of(without("rope_parameters") | {"rope_scaling": {"rope_type": "yarn"}}, "c")
+    with pytest.raises(UserError, match="'longrope' is not supported"):
+        spec_of(without("rope_parameters") | {"rope_scaling": {"rope_type": "longrope"}}, "c")
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"norm.weight": None}, "lacks the tensor norm.weight"),
-        ({"lm_head.weight": np.ones(1)}, "has a tensor lm_head.weight"),
+        ({"fc.bias": np.ones(1)}, "has a tensor fc.bias"),
+        ({"lm_head.weight": np.ones(1)}, "lm_head.weight has shape"),
+        ({"d2t": np.array([0, -1])}, "d2t must lead to distinct tokens"),
+        ({"norm.weight": np.ones(32, int)}, "norm.weight holds int64"),
         ({"norm.weight": np.ones(3)}, r"norm.weight has shape \(3,\)"),
     ],
 )
@@ -94,6 +98,6 @@ def test_a_targets_own_rope_and_wide_heads_stay_out_of_the_drafter(tmp_path):
 
 def test_without_a_spare_row_the_mask_is_an_unused_special_token(tmp_path):
     info = read_target(str(save_target(tmp_path, vocab_size=259)), False)
-    assert choose_mask_token(info, lambda size: np.zeros(size, bool)) == 2
+    assert choose_mask_token(info, lambda: np.zeros(259)) == 2
     with pytest.raises(UserError, match=r"drafter\.mask_token_id"):
-        choose_mask_token(info, lambda size: np.arange(size) == 2)
+        choose_mask_token(info, lambda: np.arange(259) == 2)

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dflash_jax.kernels import fp8, vocabulary
+from dflash_jax.kernels import distillation, fp8, vocabulary
 from tests.numeric import assert_close, with_gradients
 
 
@@ -21,10 +21,15 @@ def reference(hidden, head, labels, weights):
     return -log_q[np.arange(len(labels)), labels], weights[:, None] * gradient
 
 
-def ours(hidden, head, labels, weights, backend):
-    return with_gradients(
-        lambda x: vocabulary.cross_entropy(x, head, jnp.array(labels), backend)[0], weights, hidden
+def scores(hidden, head, labels, backend):
+    labels = jnp.array(labels)
+    return vocabulary.with_slope(
+        lambda x: vocabulary.cross_entropy(x, head, labels, backend), hidden
     )
+
+
+def ours(hidden, head, labels, weights, backend):
+    return with_gradients(lambda x: scores(x, head, labels, backend).loss, weights, hidden)
 
 
 @pytest.mark.parametrize(("rows", "size", "chunk"), [(37, 101, 10**9), (37, 50257, 500_000)])
@@ -36,9 +41,7 @@ def test_loss_and_gradient(backend, monkeypatch, rows, size, chunk):
     weights = np.linspace(0, 1, rows, dtype=np.float32)
     expected = reference(hidden, head, labels, weights)
     assert_close(ours(hidden, jnp.array(head), labels, weights, backend), expected, 1e-5)
-    _, hit = vocabulary.cross_entropy(
-        jnp.array(hidden), jnp.array(head), jnp.array(labels), backend
-    )
+    hit = scores(jnp.array(hidden), jnp.array(head), labels, backend).hit
     np.testing.assert_array_equal(hit, labels == top)
     np.testing.assert_array_equal(vocabulary.greedy_tokens(jnp.array(hidden), jnp.array(head)), top)
 
@@ -65,7 +68,7 @@ def test_an_fp8_head_keeps_the_tail_of_a_real_vocabulary(backend):
 def test_all_logits_never_exist():
     rows, size = 16384, 151936
     shapes = [((rows, 64), "f4"), ((size, 64), "f4"), ((rows,), "i4")]
-    gradient = jax.grad(lambda *args: vocabulary.cross_entropy(*args, "xla")[0].sum())
+    gradient = jax.grad(lambda *args: scores(*args, "xla").loss.sum())
     compiled = jax.jit(gradient).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < rows * size * 4 / 2
 
@@ -87,8 +90,17 @@ def test_the_kl_gradient_of_nearly_equal_logits_is_within_1_percent(monkeypatch,
     hidden[:, 0] = (np.float32(teacher[:, 0]) + 0.04).astype(dtype)  # logits move by about 0.01
     logits = [np.float64(x) @ np.float64(head).T for x in (hidden, teacher)]
     q, p = (np.exp(x) / np.exp(x).sum(1, keepdims=True) for x in logits)
-    loss, (gradient,) = with_gradients(
-        lambda x: vocabulary.kl_divergence(x, head, teacher), np.ones(16, np.float32), hidden
-    )
+    at, squash = jnp.arange(16), vocabulary.Squash()
+    taught = distillation.make_teacher(jnp.array(teacher), head, squash, 16)
+    (loss, *_), gradient = distillation.distill(hidden, head, squash, at, taught, at, {"kl": 1.0})
     assert_close(gradient, (q - p) @ np.float64(head), 1e-2)
     np.testing.assert_allclose(loss, (p * np.log(p / q)).sum(1), atol=2e-6)
+
+
+@pytest.mark.parametrize(("size", "count"), [(100, 7), (5000, 16), (4224, 1)])
+def test_top_tokens_equal_a_full_sort(size, count):
+    logits = np.random.default_rng(0).normal(size=(9, size)).astype(np.float32)
+    logits[0, -count:] += 9  # all in the last, partial group
+    values, tokens = vocabulary.top_tokens(jnp.array(logits), count)
+    np.testing.assert_array_equal(tokens, np.argsort(-logits)[:, :count])
+    np.testing.assert_array_equal(values, -np.sort(-logits)[:, :count])

@@ -8,20 +8,13 @@ import torch
 
 from dflash_jax.errors import UserError
 from dflash_jax.target import extractors
-from dflash_jax.target.attention import PACKED, TiledDocuments
+from dflash_jax.target.attention import TiledDocuments
 from dflash_jax.target.checks import choose_extractor
 from dflash_jax.target.info import read_target
 from dflash_jax.target.model import Target
 from tests.numeric import assert_close
-from tests.tiny_models import save_target
+from tests.tiny_models import EXPERTS, HYBRID, SLIDING, save_target
 
-SLIDING = {"sliding_window": 30, "layer_types": ["sliding_attention", "full_attention"] * 2}
-EXPERTS = {"num_experts_per_tok": 2}
-HYBRID = {
-    "layer_types": ["linear_attention", "full_attention"] * 2,
-    **{f"linear_{name}_head_dim": 8 for name in ("key", "value")},
-    **{f"linear_num_{name}_heads": 2 for name in ("key", "value")},
-}
 FAMILIES = {
     "qwen3": ({}, extractors.Packed),
     "llama": ({"tie_word_embeddings": True}, extractors.Packed),
@@ -31,7 +24,8 @@ FAMILIES = {
     "qwen3_moe": ({"num_experts": 4, "moe_intermediate_size": 16, **EXPERTS}, extractors.Packed),
     "gemma3_text": ({"final_logit_softcapping": 3.0, **SLIDING}, extractors.Packed),
     "gpt_oss": ({"num_local_experts": 4, **EXPERTS, **SLIDING}, extractors.Bucketed),
-    "qwen3_5_text": (HYBRID, extractors.Bucketed),
+    "qwen3_5_text": (HYBRID, extractors.Packed),
+    "qwen3_next": (HYBRID | {"mlp_only_layers": [0, 1, 2, 3]}, extractors.Bucketed),
 }
 LENGTHS = [150, 1, 40, 38, 71]
 
@@ -46,11 +40,11 @@ def pack(seed=0):
 
 
 @torch.no_grad()
-def one_by_one(target, tokens):
+def one_by_one(target, tokens, which=(1, 3)):
     rows = []
     for document in torch.tensor(tokens, device=target.device).split(LENGTHS):
         states = target.model(document[None], output_hidden_states=True).hidden_states
-        rows.append(torch.cat([states[1][0], states[3][0]], -1))
+        rows.append(torch.cat([states[n][0] for n in which], -1))
     return torch.cat(rows).float().cpu()
 
 
@@ -58,9 +52,19 @@ def one_by_one(target, tokens):
 def test_packed_documents_get_the_features_they_have_alone(tmp_path, kind):
     changes, expected = FAMILIES[kind]
     target = load(save_target(tmp_path, kind, **changes))
-    extractor = choose_extractor(target, (0, 2), 300, None)
+    extractor = choose_extractor(target, (0, 2, 4), 300, None)
     assert type(extractor) is expected
-    assert_close(extractor(*pack()), one_by_one(target, pack()[0]), 1e-4)
+    assert_close(extractor(*pack()), one_by_one(target, pack()[0], (1, 3, 4)), 1e-4)
+
+
+def test_a_deep_hybrid_in_bf16_is_packed_and_as_close_to_float32_as_its_own_code(tmp_path):
+    deep = {"num_hidden_layers": 48, "layer_types": HYBRID["layer_types"] * 12}
+    save_target(tmp_path, "qwen3_5_text", **HYBRID | deep, initializer_range=0.05)
+    target, exact = load(tmp_path, dtype="bf16"), one_by_one(load(tmp_path), pack()[0], (2, 46))
+    extractor = choose_extractor(target, (1, 45), 300, None)
+    ours, own = extractor(*pack()), one_by_one(target, pack()[0], (2, 46))
+    assert type(extractor) is extractors.Packed
+    assert (ours - exact).norm() < 1.2 * (own - exact).norm()
 
 
 def test_tap_i_is_the_stream_after_layer_i_and_nothing_later_runs(tiny):
@@ -101,18 +105,21 @@ def test_the_tiles_of_flex_attention_cover_exactly_the_mask(window):
         assert all(blocks[i].all() for i in whole)
 
 
-def test_the_layers_trace_whole_even_after_a_stock_forward_pass(tiny, monkeypatch):
-    target, (tokens, positions) = load(tiny / "model"), map(torch.tensor, pack())
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
+def test_the_layers_trace_whole_even_after_a_stock_forward_pass(tmp_path, monkeypatch, kind):
+    target = load(save_target(tmp_path, kind, **FAMILIES[kind][0]))
+    tokens, positions = map(torch.tensor, pack())
     expected = one_by_one(target, pack()[0])
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     inputs = {"position_ids": positions[None], "documents": TiledDocuments(positions, [None])}
-    with target.attending_with(PACKED), extractors._compiled(target):
+    with target.packing(), extractors._compiled(target):
         assert_close(target.tap((0, 2), tokens[None], **inputs)[0], expected, 1e-4)
     assert torch.equal(one_by_one(target, pack()[0]), expected)
 
 
 @pytest.mark.gpu
-def test_compiled_code_is_entered_from_one_thread_only(tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3_5_text"])
+def test_compiled_code_is_entered_from_one_thread_only(tmp_path, monkeypatch, kind):
     threads, compile_ = set(), torch.compile
 
     def watching(function, **options):
@@ -120,7 +127,7 @@ def test_compiled_code_is_entered_from_one_thread_only(tmp_path, monkeypatch):
         return lambda *a, **k: (threads.add(threading.get_ident()), compiled(*a, **k))[1]
 
     monkeypatch.setattr(torch, "compile", watching)
-    target = load(save_target(tmp_path, "qwen2", **FAMILIES["qwen2"][0]), [0])
+    target = load(save_target(tmp_path, kind, **FAMILIES[kind][0]), [0])
     extractor = choose_extractor(target, (0, 2), 300, True)
     with ThreadPoolExecutor(1) as feed:
         found = list(feed.map(lambda seed: extractor(*pack(seed)).cpu(), range(3)))

@@ -13,11 +13,10 @@ import pytest
 import yaml
 
 import dflash_jax
-from dflash_jax.drafter.weights import weights_of
 from dflash_jax.training import loop
 from tests import commands
 from tests.commands import metrics, saved, train
-from tests.numeric import assert_close, assert_equal
+from tests.numeric import assert_close, assert_equal, weights_of
 
 LONG = {"train.steps": 30, "train.save_every": 5, "train.eval_every": 10, "optim.lr": "1e-2"}
 
@@ -44,7 +43,7 @@ def test_the_stored_config_is_resolved(finished):
     config = yaml.safe_load((finished[0] / "config.yaml").read_text())
     assert config["format_version"] == 1 and config["versions"]["jax"] == jax.__version__
     assert config["drafter"]["mask_token_id"] == 259 and config["drafter"]["target_layers"] == [2]
-    assert (config["train"]["precision"], config["loss"]["gamma"]) == ("fp32", 2)
+    assert (config["train"]["precision"], config["loss"]["weighting"]) == ("fp32", "dpace")
 
 
 def test_the_best_drafter_is_exported_and_its_checkpoint_kept(finished):
@@ -67,6 +66,7 @@ def test_the_feature_cache_gives_the_live_targets_losses(tiny, tmp_path, finishe
     assert_close(metrics(tmp_path / "run"), metrics(finished[0]), 1e-4)
 
 
+@pytest.mark.compiles
 def test_nothing_compiles_or_grows_after_the_first_step(tiny, tmp_path, monkeypatch, caplog):
     seen, launch = [], loop.Loop._launch
 

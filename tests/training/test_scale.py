@@ -14,6 +14,7 @@ from dflash_jax.training import devices, setup
 from dflash_jax.training.cluster import Cluster
 from tests.commands import arguments, invoke, metrics, saved, train
 from tests.numeric import assert_close, assert_equal
+from tests.steps import plan_with
 
 SIX = {"train.steps": 6, "train.packs_per_step": 6, "train.save_every": 3, "optim.lr": "3e-3"}
 
@@ -33,6 +34,7 @@ def on_one(tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("replicas", "count"), [(1, 2), (1, 3), (1, 8), (5, 3)])
+@pytest.mark.compiles
 def test_same_losses_and_one_compilation(
     tiny, tmp_path, monkeypatch, caplog, on_one, replicas, count
 ):
@@ -63,7 +65,7 @@ def test_a_checkpoint_of_4_devices_restores_on_others(tiny, tmp_path, monkeypatc
     train(tiny, "here", SIX)
     moved = (tmp_path / "here").rename(tmp_path / "there")
     mesh, spec = sharding.make_mesh(jax.devices()[:count]), stored_spec(moved / "checkpoints")
-    restored = state.state_from_host(spec, "float32", mesh, saved(moved, 3))
+    restored = state.state_from_host(plan_with(spec=spec), mesh, saved(moved, 3))
     assert_equal(state.state_to_host(restored), saved(moved, 3))
 
     (moved / "checkpoints" / "6").rename(tmp_path / "gone")
@@ -170,5 +172,13 @@ def test_plan_finds_the_best_split_from_configs_alone(tiny, qwen3_8b):
     [([], 22.8), (["data.pack_tokens=32768"], 25.1), (["train.precision=fp8"], 21.5)],
 )
 def test_planned_memory_is_what_an_h100_showed(tiny, qwen3_8b, words, measured_gib):
-    result = json.loads(plan(tiny, qwen3_8b, "--json", *words))
+    result = json.loads(plan(tiny, qwen3_8b, "--json", "optim.name=adamw", *words))
     assert result["run"]["step_gib"] == pytest.approx(measured_gib, rel=0.15)
+
+
+def test_muon_gets_enough_packs_to_pay_for_it(tiny, qwen3_8b):
+    def tokens_a_step(*words):
+        run = json.loads(plan(tiny, qwen3_8b, "--json", *words))["run"]
+        return round(run["tokens_per_s"] * run["step_ms"] / 1e3 / 4096)
+
+    assert [tokens_a_step(), tokens_a_step("--gpus", 8), tokens_a_step("paper")] == [6, 8, 1]

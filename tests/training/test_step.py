@@ -1,11 +1,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import torch
 
+from dflash_jax.drafter.weights import is_hidden_matrix
 from dflash_jax.training import sharding, state
-from dflash_jax.training.optimizer import AdamW, learning_rate
+from dflash_jax.training.optimizer import Optimizer, learning_rate
 from tests.numeric import SPEC, assert_close, assert_equal, random_weights, spec_with
 from tests.steps import PLAN, Trainer, gradients, plan_with, random_pack
 
@@ -16,7 +18,7 @@ EMPTY = random_pack(PLAN, 9, lengths=())
 
 
 def test_adamw_and_clipping_equal_torchs():
-    plan, weights = plan_with(optimizer=AdamW(weight_decay=0.1, clip=0.5)), random_weights(SPEC)
+    plan, weights = plan_with(optimizer=Optimizer(weight_decay=0.1, clip=0.5)), random_weights(SPEC)
     tensors = {name: torch.tensor(w, requires_grad=True) for name, w in weights.items()}
     groups = [
         {"params": [w for w in tensors.values() if w.ndim == rank], "weight_decay": decay}
@@ -34,10 +36,20 @@ def test_adamw_and_clipping_equal_torchs():
 
 
 def test_the_rate_rises_then_follows_a_cosine():
-    rates = [learning_rate(step, 104, 2.0, 4 / 104) for step in range(104)]
+    rates = [learning_rate(step, 104, 2.0, 4 / 104, "cosine") for step in range(104)]
     assert rates[:5] == [0.5, 1.0, 1.5, 2.0, 2.0]
     assert rates[54] == pytest.approx(1.0) and 0 < rates[-1] < 1e-3
-    assert learning_rate(0, 1, 2.0, 0.0) == learning_rate(0, 1, 2.0, 1.0) == 2.0
+    assert learning_rate(0, 1, 2.0, 0.0, "cosine") == learning_rate(0, 1, 2.0, 1.0, "wsd") == 2.0
+
+
+def test_the_linear_and_the_stable_schedule():
+    def rates(schedule):
+        return [
+            learning_rate(step, 104, 2.0, 4 / 104, schedule) for step in (1, 4, 29, 84, 94, 103)
+        ]
+
+    assert rates("linear") == pytest.approx([1, 2, 1.5, 0.4, 0.2, 0.02])
+    assert rates("wsd") == pytest.approx([1, 2, 2, 2, 1, 0.1])
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +77,7 @@ def test_a_pack_without_anchors_adds_nothing():
     "pack", [EMPTY, (UNEVEN[0][0] * np.nan, *UNEVEN[0][1:])], ids=["empty", "NaN"]
 )
 def test_an_empty_or_broken_step_changes_nothing(pack):
-    trainer = Trainer(plan_with(optimizer=AdamW(weight_decay=0.1, clip=0.5)))
+    trainer = Trainer(plan_with(optimizer=Optimizer(weight_decay=0.1, clip=0.5)))
     assert trainer(UNEVEN[:1]).applied
     before = trainer.arrays()
     metrics = trainer([pack])
@@ -113,7 +125,7 @@ def test_the_step_donates_its_state_and_refuses_other_shapes():
 def test_each_device_holds_its_share_of_masters_and_moments(devices):
     spec = spec_with(hidden_size=4096, intermediate_size=12288, heads=32, kv_heads=8, head_dim=128)
     weights, *split = state.abstract_state(
-        spec, jnp.bfloat16, sharding.make_mesh(jax.devices()[:devices])
+        plan_with(spec=spec), sharding.make_mesh(jax.devices()[:devices])
     )
     held = sum(np.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(split))
     assert held <= 1.01 / devices * 3 * sum(w.size for w in weights.values())
@@ -123,10 +135,38 @@ def test_fresh_weights_do_not_depend_on_the_devices():
     def fresh(devices, seed):
         mesh = sharding.make_mesh(jax.devices()[:devices])
         masters = state.random_masters(SPEC, seed, mesh)
-        return state.state_to_host(state.new_state(SPEC, np.float32, mesh, masters))["weights"]
+        return state.state_to_host(state.new_state(PLAN, mesh, masters))["weights"]
 
     weights = fresh(1, 0)
     assert_equal(fresh(3, 0), weights)
     assert np.std(weights["fc.weight"]) == pytest.approx(0.02, rel=0.1)
     assert (fresh(1, 1)["fc.weight"] != weights["fc.weight"]).all()
     assert (weights["layers.0.mlp.up_proj.weight"] != weights["layers.1.mlp.up_proj.weight"]).all()
+
+
+MUON = Optimizer("muon", weight_decay=0.1, clip=0.5)
+
+
+def test_muon_equals_optaxs_on_the_hidden_matrices_and_adamw_on_the_rest():
+    plan, weights = plan_with(optimizer=MUON), random_weights(SPEC)
+    labels = {name: "muon" if is_hidden_matrix(name) else "adam" for name in weights}
+    muon = optax.contrib.muon(1e-2, weight_decay=0.1, consistent_rms=0.2)
+    both = optax.partition({"muon": muon, "adam": optax.adam(1e-2)}, labels)
+    reference, trainer = optax.chain(optax.clip_by_global_norm(0.5), both), Trainer(plan)
+    moments, now, update = reference.init(weights), weights, jax.jit(reference.update)
+    for pack in UNEVEN[:3]:
+        updates, moments = update(gradients(plan, now, [pack])[1], moments, now)
+        now = optax.apply_updates(now, updates)
+        trainer([pack])
+    moved = [jax.tree.map(np.subtract, w, weights) for w in (trainer.arrays()["weights"], now)]
+    assert_close(*moved, 0.03)  # optax weighs its first momenta a little differently
+
+
+def test_muon_gives_the_same_update_on_1_and_3_devices_and_after_a_restore():
+    plan = plan_with(packs=3, optimizer=MUON)
+    one, three = Trainer(plan), Trainer(plan, 3)
+    for _ in range(2):
+        one(UNEVEN[:3]), three(UNEVEN[:3])
+        three = Trainer(plan, 3, saved=three.arrays())
+    assert_close(three.arrays(), one.arrays(), 1e-4)
+    assert "fc.weight" not in one.arrays()["optimizer"]["nu"]

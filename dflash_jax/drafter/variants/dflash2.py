@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from dflash_jax.drafter.layers import Linear
+from dflash_jax.drafter.layers import Linear, lookup
 from dflash_jax.drafter.scoring import Scorer
 from dflash_jax.drafter.variants.dflash import DFlash
 from dflash_jax.errors import UserError
@@ -70,8 +70,8 @@ class Selector(nnx.Module):
         candidates: Int[Array, "rows count"],
     ) -> Float[Array, "rows count"]:
         """What each candidate's logit gains when it follows `previous`."""
-        context = self.predecessor_codebook[...][previous] * self.hidden_projection(states)
-        return _dots(context, self.successor_codebook[...][candidates])
+        context = lookup(self.predecessor_codebook[...], previous) * self.hidden_projection(states)
+        return _dots(context, lookup(self.successor_codebook[...], candidates))
 
 
 def _dots(a: Float[Array, "rows n"], b: Float[Array, "rows count n"]) -> Float[Array, "rows count"]:

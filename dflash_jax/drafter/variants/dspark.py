@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from dflash_jax.drafter.layers import Linear
+from dflash_jax.drafter.layers import Linear, lookup
 from dflash_jax.drafter.scoring import Scorer
 from dflash_jax.drafter.variants.dflash import DFlash
 from dflash_jax.kernels import terms
@@ -87,7 +87,10 @@ class DSpark(DFlash):
         """Adds the confidence's cross-entropy against the overlap of drafter and teacher."""
         markov, teacher = drafter.markov_head, scorer.teacher
         assert teacher is not None
-        previous, w2 = markov.markov_w1.weight[...][scorer.previous], markov.markov_w2.weight[...]
+        previous, w2 = (
+            lookup(markov.markov_w1.weight[...], scorer.previous),
+            markov.markov_w2.weight[...],
+        )
         w2 = w2 if len(w2) == len(scorer.matrix) else scorer.vocabulary.rows_of(w2)
 
         # w2 needs the logits' gradient once the slots' weights are known, so they are recomputed.

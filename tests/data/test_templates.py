@@ -1,0 +1,177 @@
+"""The real chat templates that trl ships, against what serving would build."""
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+import tokenizers
+import transformers
+
+from dflash_jax.data.chats import Chat, example_of
+from dflash_jax.data.encoder import Encoder
+from dflash_jax.data.rows import BadRow
+from tests.tiny_models import TEMPLATE, chat, make_tokenizer
+
+FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+ALL = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem)
+STOPS = (
+    *("<|end|>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"),
+    *("<｜end▁of▁sentence｜>", "<|tool_response>"),
+)
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "its name"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "lookup", "description": "finds", "parameters": CITY}}
+]
+CALL = {
+    "id": "abcdefghi",
+    "type": "function",
+    "function": {"name": "lookup", "arguments": '{"city": "Oslo"}'},
+}
+WITH_TOOLS = {
+    "tools": TOOLS,
+    "messages": [
+        {"role": "user", "content": "Q1"},
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "abcdefghi", "name": "lookup", "content": "T1"},
+        {"role": "assistant", "content": "A2"},
+    ],
+}
+
+
+@functools.cache
+def _tokenizer():
+    tokenizer = make_tokenizer(specials=(*STOPS, "<|start|>"))
+    tokenizer.bos_token = "<|start|>"
+    return tokenizer
+
+
+def encoder_of(name, thinking=None):
+    tokenizer = _tokenizer()
+    tokenizer.chat_template = (FOLDER / f"{name}.jinja").read_text()
+    stops = range(name == "gptoss", len(STOPS))  # its <|end|> only ends a channel
+    return Encoder(tokenizer, stops, thinking, 100_000, len(tokenizer))
+
+
+def turns(encoder, row):
+    """Each supervised stretch, with all the text before it."""
+    found = []
+    for tokens, mask in encoder.documents(example_of(row))[0]:
+        for stretch in re.finditer(b"\1+", mask.tobytes()):
+            parts = tokens[: stretch.start()], tokens[stretch.start() : stretch.end()]
+            found.append(tuple(encoder.decode(part.tolist()) for part in parts))
+    return found
+
+
+def reasoning(*texts):
+    row = chat(*texts)
+    for n, message in enumerate(row["messages"][1::2], 1):
+        message |= dict.fromkeys(("reasoning_content", "thinking"), f"R{n}")
+    return row
+
+
+def served(messages, thinking):
+    options = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+    return _tokenizer().apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True, **options
+    )
+
+
+TEXT = [name for name in ALL if not name.startswith(("idefics", "llava", "smolvlm"))]
+
+
+@pytest.mark.parametrize("name", TEXT)
+def test_every_answer_is_trained_once_behind_the_prompt_that_serving_builds(name):
+    for thinking in (None, True, False):
+        encoder = encoder_of(name, thinking)
+        for row in (
+            chat("Q1", "A1"),
+            chat("Q1", "A1", "Q2", "A2"),
+            reasoning("Q1", "A1", "Q2", "A2"),
+        ):
+            found = turns(encoder, row)
+            assert len(found) == len(row["messages"]) // 2
+            for n, (prompt, answer) in enumerate(found, 1):
+                assert prompt == served(row["messages"][: 2 * n - 1], thinking)
+                assert re.findall(r"[QA]\d", answer) == [f"A{n}"]
+                since_question = (prompt + answer).rpartition(f"Q{n}")[2]
+                assert since_question.count("<think>") <= since_question.count("</think>") <= 1
+                if thinking and "thinking" in row["messages"][1]:
+                    assert re.findall(r"[RA]\d", answer) == [f"R{n}", f"A{n}"]
+
+
+def test_a_tool_call_is_trained_or_its_row_refused_but_never_dropped():
+    trained = []
+    for name in TEXT:
+        try:
+            (_, call), (prompt, answer) = turns(encoder_of(name), WITH_TOOLS)
+        except BadRow as bad:
+            assert bad.reason == "template"
+            continue
+        assert "lookup" in call and "Oslo" in call and "T1" not in call, name
+        assert "T1" in prompt and "A2" in answer and "Oslo" not in answer, name
+        trained.append(name)
+    named = "qwen2_5 qwen3 qwen3_5_think qwen3_6 llama3_1 gemma4 gptoss deepseekv3 glm4moe glm5"
+    assert {*named.split(), "mistral_medium_3_5"} <= set(trained)
+    assert (len(TEXT), len(trained)) == (103, 77)
+
+
+@pytest.mark.parametrize(
+    ("name", "thinking", "expected"),
+    [
+        ("qwen2_5", None, "A1<|im_end|>"),
+        ("qwen3", True, "<think>\nR1\n</think>\n\nA1<|im_end|>"),
+        ("qwen3", False, "A1<|im_end|>"),
+        ("qwen3_5_think", None, "R1\n</think>\n\nA1<|im_end|>"),
+        ("qwen3_6", False, "A1<|im_end|>"),
+        ("llama3_1", None, "A1<|eot_id|>"),
+        ("gemma3", None, "A1<end_of_turn>"),
+        ("gemma4_v9", True, "<|channel>thought\nR1\n<channel|>A1<turn|>"),
+        ("gemma4_v9", False, "A1<turn|>"),
+        (
+            "gptoss",
+            None,
+            "<|channel|>analysis<|message|>R1<|end|><|start|>assistant<|channel|>final<|message|>A1<|return|>",
+        ),
+        ("deepseekv3", None, "R1\n</think>\n\nA1<｜end▁of▁sentence｜>"),
+        ("glm5", None, "R1</think>A1"),
+        ("mistral", None, " A1<|end|>"),
+        ("phi3", None, "A1<|end|>"),
+    ],
+)
+def test_the_answer_is_what_the_model_would_generate_and_reads_back(name, thinking, expected):
+    encoder, row = encoder_of(name, thinking), reasoning("Q1", "A1")
+    assert [answer for _, answer in turns(encoder, row)] == [expected]
+    generated = re.sub(r"(<[^<]*>)$", "", expected)
+    message = encoder.template.read_answer(Chat(row["messages"][:1]), generated)
+    assert turns(encoder, [row["messages"][0], message]) == turns(encoder, row)
+    assert message["content"].strip() == "A1"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6", "deepseekv3", "olmo3_think"])
+def test_reasoning_inside_the_content_gives_the_same_tokens(name):
+    encoder, inline = encoder_of(name), chat("Q1", "<think>\nR1\n</think>\n\nA1")
+    assert turns(encoder, inline) == turns(encoder, reasoning("Q1", "A1"))
+
+
+def test_a_template_that_drops_earlier_reasoning_gives_a_document_for_each_turn():
+    row = example_of(reasoning("Q1", "A1", "Q2", "A2"))
+    assert [len(encoder_of(name).documents(row)[0]) for name in ("qwen3", "qwen2_5")] == [2, 1]
+
+
+def test_an_answer_cut_at_the_limit_gets_no_end_and_one_of_weight_0_no_loss():
+    row = reasoning("Q1", "A1", "Q2", "")
+    row["messages"][1]["weight"], row["messages"][3]["finish_reason"] = 0, "length"
+    assert [answer for _, answer in turns(encoder_of("qwen3"), row)] == ["<think>\nR2"]
+
+
+def test_sentencepiece_adds_no_space_before_an_answer():
+    symbols = ["<|end|>", "<|start|>", *"▁\nuaQA12"]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({s: n for n, s in enumerate(symbols)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    core.add_special_tokens(symbols[:2])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE)
+    row = chat("Q1", "A1", "Q2", "A2")
+    [(tokens, _)], _ = Encoder(tokenizer, [0], None, 99, 99).documents(example_of(row))
+    assert tokens.tolist() == tokenizer.apply_chat_template(row["messages"])["input_ids"][:-1]
