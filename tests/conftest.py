@@ -79,3 +79,19 @@ def tiny(tmp_path_factory):
     tiny_models.save_target(folder / "model")
     tiny_models.write_chats(folder / "chats.jsonl", 60)
     return folder
+
+
+@pytest.fixture(scope="session")
+def own(tiny):
+    """Settings that train on the target's own answers to the prompts that they evaluate on."""
+    from tests import tiny_models
+
+    prompts = [f"{tiny_models.HOSTILE[: 8 + n]}?" for n in range(3)]
+    return {
+        "data.path": tiny_models.write_own_answers(tiny / "own.jsonl", tiny / "model", prompts),
+        "data.eval_path": tiny_models.write_rows(
+            tiny / "prompts.jsonl", map(tiny_models.chat, prompts)
+        ),
+        "data.eval_tokens": 16,
+        "optim.lr": 0.03,
+    }

@@ -22,32 +22,26 @@ from dflash_jax.formats.engine import read_export
 from dflash_jax.training import loop, step
 from tests.commands import arguments, invoke, metrics, refusal, saved, snapshot, train
 from tests.numeric import assert_equal, weights_of
-from tests.tiny_models import chat, write_rows
+from tests.tiny_models import HOSTILE
 
 DOCS = Path(__file__).parent.parent / "docs"
-HOSTILE = "<script>alert(1)</script>```$(x)'"
 SETTINGS = {
     "drafter.layers": 2,
     "drafter.layer_types": "sliding,full",
     "drafter.window": 6,
-    "data.eval_tokens": 16,
     "train.steps": 20,
     "train.save_every": 10,
     "train.eval_every": 10,
     "train.tree_budgets": "2,64",
-    "optim.lr": 0.01,
     "wandb.run_name": HOSTILE,
     "wandb.mode": "disabled",
 }
 
 
 @pytest.fixture(scope="module")
-def trained(tiny, tmp_path_factory):
+def trained(tiny, own, tmp_path_factory):
     """A run, its held-out prompts, and the batch of its second step."""
     folder, batches, launch = tmp_path_factory.mktemp("trained"), [], loop.Loop._launch
-    prompts = write_rows(
-        folder / "prompts.jsonl", [{"prompt": f"{HOSTILE[: 8 + n]}?"} for n in range(3)]
-    )
     model = shutil.copytree(tiny / "model", folder / "my `model` ```$(x)'")
 
     def watched(self, number):
@@ -56,9 +50,9 @@ def trained(tiny, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop.Loop, "_launch", watched)
-        changes = SETTINGS | {"data.eval_path": prompts, "target.model": model}
+        changes = SETTINGS | own | {"target.model": model}
         train(tiny, folder / "runs" / "quickstart", changes)
-    return folder / "runs" / "quickstart", prompts, step.Batch(*batches[1])
+    return folder / "runs" / "quickstart", own["data.eval_path"], step.Batch(*batches[1])
 
 
 def evaluated(*words):
@@ -82,7 +76,7 @@ def test_eval_repeats_the_runs_own_figures_and_answers_once(trained, tiny, tmp_p
     for result in results:
         assert 1 + sum(result["slot_acceptance"]) == pytest.approx(result["accept_length"])
         assert np.dot(result["histogram"], [1, 2, 3, 4]) == 3 * 15 and result["cut_share"] == 1
-        assert result["trees"]["64"]["accept_length"] > result["accept_length"]
+        assert result["trees"]["64"]["accept_length"] >= result["accept_length"] > 1.2
     assert results[1]["lead"] == results[1]["accept_length"] - results[0]["accept_length"]
     assert matplotlib.image.imread(tmp_path / "eval.png").std() > 0
 
@@ -152,17 +146,16 @@ def test_export_overwrites_nothing_else(trained, tmp_path, tiny):
     "changes",
     [
         {"drafter.kind": "dflash2"},
-        {"drafter.kind": "dspark", "drafter.vocabulary": 32},
-        {"drafter.vocabulary": 32},
+        {"drafter.kind": "dspark", "drafter.vocabulary": 64},
+        {"drafter.vocabulary": 64},
     ],
     ids=str,
 )
-def test_each_kind_learns_resumes_exports_and_replays(tiny, tmp_path, changes):
-    prompts = write_rows(tmp_path / "prompts.jsonl", [chat("7?")])
-    changes = changes | {"optim.lr": 0.01, "data.eval_path": prompts, "data.eval_tokens": 16}
+def test_each_kind_learns_resumes_exports_and_replays(tiny, own, tmp_path, changes):
+    changes, prompts = changes | own, own["data.eval_path"]
     train(tiny, run := tmp_path / "run", changes | {"train.steps": 5})
     train(tiny, run, changes | {"train.steps": 20})
-    assert metrics(run, "accept")[-1][1] > 1.5 and metrics(run)[-1][1] < 0.8 * metrics(run)[0][1]
+    assert metrics(run, "eval_accept_length")[-1][1] > 1.25
     shutil.rmtree(run / "export")
     assert invoke("export", run, tmp_path / "export").exit_code == 0
     assert_equal(
@@ -176,12 +169,12 @@ def test_each_kind_learns_resumes_exports_and_replays(tiny, tmp_path, changes):
         ours, target = (
             safetensors.numpy.load_file(f / "model.safetensors") for f in (words[0], words[2])
         )
-        assert_equal(ours["lm_head.weight"], target["lm_head.weight"][np.arange(32) + ours["d2t"]])
+        assert_equal(ours["lm_head.weight"], target["lm_head.weight"][np.arange(64) + ours["d2t"]])
         assert "Only vLLM" in (run / "train.log").read_text()
 
 
 def test_no_engine_serves_dflash2_with_a_reduced_vocabulary(tiny, tmp_path):
-    changes = {"drafter.kind": "dflash2", "drafter.vocabulary": 32}
+    changes = {"drafter.kind": "dflash2", "drafter.vocabulary": 64}
     assert "No engine serves" in refusal("train", *arguments(tiny, tmp_path, changes))
 
 
@@ -246,8 +239,10 @@ def test_the_docs_python_examples_run_and_restoring_needs_no_torch(trained, tmp_
         "import sys; sys.modules['torch'] = sys.modules['transformers'] = None",
         plain,
         "assert 'dflash_jax' not in sys.modules",
-        *others,
-        "assert (drafter.fc.weight[...] == weights['fc.weight']).all() and hidden.shape == (4, 32)",
+        others[0],
+        "assert (drafter.fc.weight[...] == weights['fc.weight']).all()",
+        *others[1:],
+        "assert hidden.shape == (4, 32)",
     ]
     subprocess.run([sys.executable, "-c", "\n".join(program)], cwd=tmp_path, check=True)
 

@@ -14,6 +14,7 @@ TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|start|>a{{ '\\n' }}{% endif %}"
 )
+HOSTILE = "<script>alert(1)</script>```$(x)'"
 END, SPARE = 0, 259
 SHAPE = {
     "vocab_size": 264,
@@ -85,4 +86,18 @@ def write_rows(path, rows):
 def write_chats(path, count, seed=0):
     rng = random.Random(seed)
     rows = [chat(f"{n}?", "abcdefgh"[rng.randrange(8) :] * rng.randint(2, 5)) for n in range(count)]
+    return write_rows(path, rows)
+
+
+def write_own_answers(path, folder, prompts):
+    """As tokens, since a random model's answers are not text."""
+    model, rows = transformers.AutoModelForCausalLM.from_pretrained(folder), []
+    for prompt in prompts:
+        ids = make_tokenizer().apply_chat_template(
+            chat(prompt)["messages"], add_generation_prompt=True
+        )["input_ids"]
+        whole = model.generate(torch.tensor([ids]), max_new_tokens=16)[0].tolist()
+        rows.append(
+            {"input_ids": whole, "loss_mask": [int(n >= len(ids)) for n in range(len(whole))]}
+        )
     return write_rows(path, rows)

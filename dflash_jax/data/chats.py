@@ -160,3 +160,15 @@ def _call(call: Any) -> dict[str, Any]:
     arguments = _unquoted(function.get("arguments") or {})  # templates take them parsed
     named = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     return {"id": outer["id"], **named} if "id" in outer else named
+
+
+def quoted_arguments(message: Message) -> Message:
+    """Tool calls with their arguments as JSON text, as OpenAI's API has them."""
+
+    def quoted(call: dict[str, Any]) -> dict[str, Any]:
+        value = call["function"]["arguments"]
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": [quoted(call) for call in calls]} if calls else message

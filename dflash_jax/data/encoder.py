@@ -118,7 +118,7 @@ class Encoder:
             if prompt[: len(document.tokens)] != document.tokens:
                 documents.append(document := _Growing([], []))
             answer, text = self._answer_tokens(turn.prompt, turn.answer), turn.answer
-            end = next((n for n, token in enumerate(answer) if token in self._stops), None)
+            end = min(map(answer.index, self._stops.keys() & answer), default=None)
             if end is not None:  # serving stops here, whatever the template adds
                 answer, stop = answer[: end + 1], self._stops[answer[end]]
                 text = text.partition(stop)[0] + stop

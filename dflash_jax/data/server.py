@@ -9,9 +9,8 @@ import httpx
 
 from dflash_jax.config import GenerateConfig
 from dflash_jax.console import log
-from dflash_jax.data.chats import Chat, Message, example_of
+from dflash_jax.data.chats import Chat, Message, example_of, quoted_arguments
 from dflash_jax.data.rows import BadRow
-from dflash_jax.data.turns import quoted_arguments
 from dflash_jax.errors import UserError, first_line
 
 FIRST_WAIT, _LONGEST_WAIT = 1.0, 60.0

@@ -5,12 +5,13 @@ the reasoning, or open a reasoning block only in the generation prompt. Everythi
 out by rendering the template. There is no table of models.
 """
 
-import json
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from dflash_jax.data.chats import Chat, Message
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from dflash_jax.data.chats import Chat, Message, quoted_arguments
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import first_line
 
@@ -33,18 +34,6 @@ def _null_beside_calls(message: Message) -> Message:
     return message | {"content": None} if message.get("tool_calls") else message
 
 
-def quoted_arguments(message: Message) -> Message:
-    """Tool calls with their arguments as JSON text, as OpenAI's API has them."""
-
-    def quoted(call: dict[str, Any]) -> dict[str, Any]:
-        value = call["function"]["arguments"]
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return call | {"function": call["function"] | {"arguments": text}}
-
-    calls = message.get("tool_calls")
-    return message | {"tool_calls": [quoted(call) for call in calls]} if calls else message
-
-
 def _content_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
@@ -65,7 +54,13 @@ class Template:
         self.options = {} if thinking is None else {"enable_thinking": thinking}
         self._has_think_tags = any(tag in str(tokenizer.chat_template) for tag in _THINK)
         # DeepSeek's templates have another name for the switch.
-        self._options = self.options | ({} if thinking is None else {"thinking": thinking})
+        alias = {} if thinking is None else {"thinking": thinking}
+        self._variables = {
+            **tokenizer.special_tokens_map,
+            "documents": None,
+            **self.options,
+            **alias,
+        }
 
     def prompt(self, chat: Chat) -> str:
         """What serving would give the model after these messages."""
@@ -163,8 +158,10 @@ class Template:
 
     def _render(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools, tokenize=False, add_generation_prompt=prompt, **self._options
+            # What `apply_chat_template` does, without checks that cost as much as tokenizing.
+            template = _compile_jinja_template(self._tokenizer.get_chat_template(tools=tools))
+            return template.render(
+                self._variables, messages=messages, tools=tools, add_generation_prompt=prompt
             )
         except Exception as error:  # a template is a program and may raise anything
             raise BadRow("template", f"the template rejects it: {first_line(error)}") from None

@@ -105,16 +105,20 @@ def test_a_tool_call_is_trained_or_its_row_refused_but_never_dropped():
     trained = []
     for name in TEXT:
         try:
-            (_, call), (prompt, answer) = turns(encoder_of(name), WITH_TOOLS)
+            (asked, call), (prompt, answer) = turns(encoder_of(name), WITH_TOOLS)
         except BadRow as bad:
             assert bad.reason == "template"
             continue
+        first = WITH_TOOLS["messages"][:1]
+        assert asked == _tokenizer().apply_chat_template(
+            first, TOOLS, tokenize=False, add_generation_prompt=True
+        ), name
         assert "lookup" in call and "Oslo" in call and "T1" not in call, name
         assert "T1" in prompt and "A2" in answer and "Oslo" not in answer, name
         trained.append(name)
     named = "qwen2_5 qwen3 qwen3_5_think qwen3_6 llama3_1 gemma4 gptoss deepseekv3 glm4moe glm5"
     assert {*named.split(), "mistral_medium_3_5"} <= set(trained)
-    assert (len(TEXT), len(trained)) == (103, 77)
+    assert (len(TEXT), len(trained)) == (103, 80)
 
 
 @pytest.mark.parametrize(

@@ -88,11 +88,13 @@ def test_nothing_compiles_or_grows_after_the_first_step(tiny, tmp_path, monkeypa
     assert max(size for _, size in seen) <= seen[0][1] + 4 * batch
 
 
-def test_a_warm_start_that_is_ruined_stays_the_best(tiny, tmp_path, finished):
-    changes = {"drafter.init_from": finished[0], "optim.lr": 100, "train.eval_every": 2}
-    train(tiny, tmp_path, changes)
+def test_a_warm_start_that_is_ruined_stays_the_best(tiny, own, tmp_path):
+    train(tiny, good := tmp_path / "good", own | {"train.steps": 20})
+    train(tiny, tmp_path, own | {"drafter.init_from": good, "optim.lr": 100, "train.eval_every": 2})
+    start, *later = (score for _, score in metrics(tmp_path, "eval_accept_length"))
+    assert start > max(1.1, *later)
     assert json.loads((tmp_path / "export" / "config.json").read_text())["dflash_jax"]["step"] == 0
-    assert_equal(*(weights_of(dflash_jax.load_drafter(run)) for run in (tmp_path, finished[0])))
+    assert_equal(*(weights_of(dflash_jax.load_drafter(run)) for run in (tmp_path, good)))
 
 
 def test_the_profiler_writes_a_trace(tiny, tmp_path):

@@ -150,7 +150,11 @@ MUON = Optimizer("muon", weight_decay=0.1, clip=0.5)
 def test_muon_equals_optaxs_on_the_hidden_matrices_and_adamw_on_the_rest():
     plan, weights = plan_with(optimizer=MUON), random_weights(SPEC)
     labels = {name: "muon" if is_hidden_matrix(name) else "adam" for name in weights}
-    muon = optax.contrib.muon(1e-2, weight_decay=0.1, consistent_rms=0.2)
+    # optax's own momentum has a bias correction that Muon's authors and torch do not use.
+    orthogonal = optax.contrib.muon(
+        1e-2, beta=0, nesterov=False, weight_decay=0.1, consistent_rms=0.2
+    )
+    muon = optax.chain(optax.trace(0.95, nesterov=True), orthogonal)
     both = optax.partition({"muon": muon, "adam": optax.adam(1e-2)}, labels)
     reference, trainer = optax.chain(optax.clip_by_global_norm(0.5), both), Trainer(plan)
     moments, now, update = reference.init(weights), weights, jax.jit(reference.update)
@@ -159,7 +163,7 @@ def test_muon_equals_optaxs_on_the_hidden_matrices_and_adamw_on_the_rest():
         now = optax.apply_updates(now, updates)
         trainer([pack])
     moved = [jax.tree.map(np.subtract, w, weights) for w in (trainer.arrays()["weights"], now)]
-    assert_close(*moved, 0.03)  # optax weighs its first momenta a little differently
+    assert_close(*moved, 1e-3)
 
 
 def test_muon_gives_the_same_update_on_1_and_3_devices_and_after_a_restore():
