@@ -23,8 +23,7 @@ from typing import Any
 from dflash_jax import console, settings
 from dflash_jax.evaluation.acceptance import Acceptance
 from dflash_jax.target.cache import FeatureCache
-from dflash_jax.training import corpus
-from dflash_jax.training import run as training
+from dflash_jax.training import corpus, wiring
 from dflash_jax.training.launch import launch
 from dflash_jax.training.loop import Loop
 
@@ -100,7 +99,7 @@ def main() -> None:
     out = folder / "runs" / f"{args.name}-{os.getpid()}"
     out.mkdir(parents=True)
     corpus.open_store = shared(corpus.open_store, folder)
-    training.cached_answers = shared(training.cached_answers, folder)
+    wiring.cached_answers = shared(wiring.cached_answers, folder)
     charged = time_the_cache(folder)
 
     def run(loop: Loop) -> None:

@@ -14,7 +14,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ["WANDB_ERROR_REPORTING"] = "false"
-    os.environ["XDG_CACHE_HOME"] = str(config.cache.mkdir("home"))
     if config.getoption("--gpu"):
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     else:
@@ -68,6 +67,11 @@ def reuse_compiled_programs(request, monkeypatch):
 
         for name in ("compile_step", "compile_draft"):
             monkeypatch.setattr(run, name, _once(getattr(run, name)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

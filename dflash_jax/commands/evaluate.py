@@ -15,7 +15,7 @@ from dflash_jax.data.prepare import read_prompts
 from dflash_jax.errors import UserError
 from dflash_jax.evaluation.acceptance import Acceptance
 from dflash_jax.evaluation.answers import cached_answers
-from dflash_jax.evaluation.replay import Replay, check_trees, jit_draft
+from dflash_jax.evaluation.replay import Replay, check_trees, jit_draft, tree_budgets
 from dflash_jax.evaluation.summary import Summary, summarize
 from dflash_jax.files import cache_home
 from dflash_jax.formats.engine import Stored
@@ -36,7 +36,7 @@ _ANCHORS = 128  # drafted in one call; the pack's length is a multiple of it
 
 def evaluate(request: Request) -> list[Summary]:
     config = request.config
-    budgets = sorted(set(config.train.tree_budgets or ()))
+    budgets = tree_budgets(config.train.tree_budgets)
     info = read_target(config.target.model, config.target.trust_remote_code)
     placement = place(config.target, config.train.gpus, info, Cluster())
     drafters = [derive.fitted(read_drafter(name), name, info) for name in request.drafters]

@@ -37,7 +37,7 @@ def generate(config: Config) -> Path:
         path, find_data("data.path", config.data.path, config.data.max_rows, config.train.seed)
     )
     decisive = config.target.model, config.data.thinking, asked.temperature, asked.max_new_tokens
-    total, skipped, cut = min(data.count(), data.max_rows or 2**63), Skipped(), 0
+    total, skipped, cut, shortened = data.count(), Skipped(), 0, 0
 
     with contextlib.ExitStack() as stack:
         journal = stack.enter_context(open_journal(path, digest(data.content_hash(), decisive)))
@@ -56,9 +56,12 @@ def generate(config: Config) -> Path:
             else:
                 journal.add(number, result)
                 cut += any(m.get("finish_reason") == "length" for m in result.messages)
+                shortened += len(result.messages) < len(_chat_of(row).messages)
     skipped.report()
     if not journal.rows:
         raise UserError(f"{data} has no chat or prompt that could be answered ({skipped}).")
+    if shortened:
+        log.warning("%d chats end early, at another tool call or at the context's limit", shortened)
     if cut:
         log.warning(
             "%d chats have an answer cut at generate.max_new_tokens=%d", cut, asked.max_new_tokens

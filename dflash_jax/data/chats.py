@@ -37,10 +37,10 @@ _ANSWER_KEYS = "completion", "response", "output", "answer"
 
 def example_of(row: Any) -> Chat | Text | Tokens:
     fields = _fields({"messages": row} if isinstance(row, list) else row)
-    if "input_ids" in fields:
-        return _tokens(fields)
     if (turns := _first(fields, "messages", "conversations", "conversation")) is not None:
         messages = _messages(_unquoted(turns))
+    elif "input_ids" in fields:
+        return _tokens(fields)
     elif (prompt := _first(fields, "instruction", "prompt", "question")) is not None:
         messages = _exchange(prompt, fields)
     elif isinstance(fields.get("text"), str):

@@ -74,7 +74,7 @@ def sample_documents(
     data: Dataset, encoder: Encoder, rows: int = 500
 ) -> tuple[list[Document], float]:
     """The documents of some rows from all over the data, and the share of it that they are."""
-    count = min(data.count(), data.max_rows or 2**63)
+    count = data.count()
     documents, skipped = [], Skipped()
     for _, row in dataclasses.replace(data, max_rows=min(rows, count)).rows():
         try:

@@ -6,6 +6,7 @@ import hashlib
 import importlib.util
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -59,13 +60,15 @@ class Dataset:
         """Each row, with the number of its source."""
         if not self.max_rows:
             return self._all_rows(advance)
-        count = self.count()
+        count = self._count_all()
         chosen = np.zeros(count, bool)
         chosen[np.random.default_rng([self.seed, 2]).permutation(count)[: self.max_rows]] = True
         return (row for row, wanted in zip(self._all_rows(advance), chosen, strict=True) if wanted)
 
     def count(self) -> int:
-        """The rows of the sources, whatever `max_rows` is."""
+        return min(self._count_all(), self.max_rows or sys.maxsize)
+
+    def _count_all(self) -> int:
         return sum(1 for _ in self._all_rows(lambda size: None))
 
     def _all_rows(self, advance: Advance) -> Iterator[tuple[int, Row]]:

@@ -59,4 +59,4 @@ class Acceptance:
     def by_slot(self, drafted: int) -> Float[np.ndarray, " S"]:
         """The share of rounds that gained their k-th drafted token and one more. Sums to τ - 1."""
         counts = self.histogram(drafted)
-        return 1 - counts.cumsum()[:-1] / max(counts.sum(), 1)
+        return (counts.sum() - counts.cumsum()[:-1]) / max(counts.sum(), 1)

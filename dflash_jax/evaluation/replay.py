@@ -32,6 +32,10 @@ class Drafts(NamedTuple):
 Draft = Callable[..., Drafts]  # of features, tokens, positions and anchors
 
 
+def tree_budgets(asked: Sequence[int] | None) -> tuple[int, ...]:
+    return tuple(sorted(set(asked or ())))
+
+
 def check_trees(spec: DrafterSpec, budgets: Sequence[int]) -> None:
     if budgets and not spec.variant.independent_slots:
         raise UserError(

@@ -111,7 +111,7 @@ class BlockLayout:
 
         Args:
             tokens: the text of each token of the pack, for labels.
-            blocks: the blocks to zoom in on, such as `slice(10, 14)`. Default: all.
+            blocks: the blocks to zoom in on, such as `slice(10, 14)`, with 32 tokens of context.
         """
         from dflash_jax.plots.mask import plot_mask
 

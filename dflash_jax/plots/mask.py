@@ -16,6 +16,7 @@ from dflash_jax.plots.style import BLUE, GREY, ORANGE, PAPER, new_figure, plain
 _MAX_PIXELS = 800
 _MAX_LABELS = 100
 _MAX_LINES = 60
+_BEFORE = 32  # tokens of context in a zoom
 
 
 def _show(axes: Any, picture: np.ndarray, size: tuple[int, int], meanings: dict[str, str]) -> None:
@@ -51,8 +52,8 @@ def plot_mask(layout: BlockLayout, tokens: Sequence[str] | None, blocks: slice |
     queries = np.arange(chosen.start * size, chosen.stop * size)
     start, stop = np.asarray(ranges.start)[:, queries], np.asarray(ranges.stop)[:, queries]
     context = np.arange(ranges.context)
-    if blocks:  # only what these blocks see, and their anchors' own tokens
-        context = context[start[0].min() : stop[0].max() + size]
+    if blocks:  # the last of what these blocks see, and the tokens that they draft
+        context = context[max(start[0].min(), stop[0].min() - _BEFORE) : stop[0].max() + size]
     keys = np.concatenate([context, ranges.context + queries])
 
     rows, edges = _cells(len(queries), _MAX_PIXELS // 2)[:-1], _cells(len(keys))

@@ -25,9 +25,12 @@ def delta_layers(model: torch.nn.Module) -> list[Any]:
     return [module for module in model.modules() if all(hasattr(module, p) for p in _PARTS)]
 
 
-def uses_fla(device: torch.device) -> bool:
+def uses_fla(layer: Any) -> bool:
     """Whether flash-linear-attention's kernels run the recurrence."""
-    return device.type == "cuda" and importlib.util.find_spec("fla") is not None
+    weight = layer.out_proj.weight
+    return (
+        weight.is_cuda and weight.dtype == torch.bfloat16 and bool(importlib.util.find_spec("fla"))
+    )
 
 
 @contextlib.contextmanager
@@ -40,7 +43,7 @@ def packing(layers: list[Any]) -> Iterator[None]:
                 undo.callback(setattr, layer, "forward", layer.forward)
             else:
                 undo.callback(delattr, layer, "forward")
-            layer.forward = functools.partial(_forward, layer, uses_fla(layer.A_log.device))
+            layer.forward = functools.partial(_forward, layer, uses_fla(layer))
         yield
 
 

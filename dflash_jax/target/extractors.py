@@ -30,8 +30,10 @@ def _staged(ids: np.ndarray, device: torch.device) -> Tensor:
 
 
 def _recurrence(target: Target) -> str:
-    kernels = "flash-linear-attention" if uses_fla(target.device) else "torch"
-    return f", Gated DeltaNet in {kernels}" if target.delta_layers else ""
+    if not target.delta_layers:
+        return ""
+    kernels = "flash-linear-attention" if uses_fla(target.delta_layers[0]) else "torch"
+    return f", Gated DeltaNet in {kernels}"
 
 
 class Packed:

@@ -77,7 +77,8 @@ class Loop:
                 if done % self.every.save_every == 0 or done == last or stopping:
                     with self._paused():
                         self.keeper.save(self.state, done, self.meter.skipped)
-                if stopping or done == last or time.monotonic() > reported + _REPORT_EVERY:
+                due = stopping or done == last or time.monotonic() > reported + _REPORT_EVERY
+                if due and self.team.leads:
                     reported = time.monotonic()
                     self.keeper.later(self.report)
                 self.keeper.check()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dflash_jax.config import Config, LossConfig, OptimConfig, TrainConfig
+from dflash_jax.console import log
 from dflash_jax.drafter.objective import Objective, default_gamma
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.kernels.vocabulary import Squash
@@ -35,6 +36,8 @@ def step_plan(
 
 
 def _objective(asked: LossConfig, spec: DrafterSpec, info: TargetInfo) -> Objective:
+    if asked.gamma and asked.weighting == "dpace":
+        log.warning("loss.gamma has no effect with loss.weighting=dpace")
     usual: dict[str, Any] = {
         "terms": {"ce": 1.0},
         "weighting": "decay" if asked.gamma else "dpace",

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 import uuid
@@ -12,18 +13,13 @@ from jax.sharding import Mesh
 
 from dflash_jax.console import log
 from dflash_jax.errors import UserError
-from dflash_jax.evaluation.answers import cached_answers
-from dflash_jax.evaluation.replay import Replay
+from dflash_jax.evaluation.replay import tree_budgets
 from dflash_jax.files import digest
-from dflash_jax.formats.engine import shipped_rows
-from dflash_jax.target.agreement import report_agreement
-from dflash_jax.target.checks import choose_extractor
-from dflash_jax.target.model import Target
-from dflash_jax.training import derive, recipe, sharding, state
+from dflash_jax.training import recipe, sharding, state
 from dflash_jax.training.corpus import open_corpus
 from dflash_jax.training.devices import keep_compiled_programs
 from dflash_jax.training.estimate import weight_count
-from dflash_jax.training.evaluator import Evaluator, compile_draft
+from dflash_jax.training.evaluator import compile_draft
 from dflash_jax.training.feed import Feed
 from dflash_jax.training.folder import RunFolder
 from dflash_jax.training.hardware import peak_flops
@@ -34,9 +30,9 @@ from dflash_jax.training.metrics import MetricsLog, Wandb
 from dflash_jax.training.optimizer import learning_rate
 from dflash_jax.training.reporting import write_report
 from dflash_jax.training.setup import Setup, settle
-from dflash_jax.training.step import compile_step, prepare_frozen
+from dflash_jax.training.step import compile_step
 from dflash_jax.training.watchdog import Watchdog
-from dflash_jax.training.wiring import feature_sources, frozen_matrices
+from dflash_jax.training.wiring import load_targets, wire
 
 
 def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -> int:
@@ -63,56 +59,27 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
         stack.callback(background.shutdown, cancel_futures=True)
         target_dtype = jnp.bfloat16 if config.target.dtype == "bf16" else jnp.float32
         step = background.submit(compile_step, plan, mesh, target_dtype)
-        budgets = tuple(sorted(set(config.train.tree_budgets or ())))
-        draft = background.submit(compile_draft, plan, mesh, target_dtype, budgets)
+        draft = background.submit(
+            compile_draft, plan, mesh, target_dtype, tree_budgets(config.train.tree_budgets)
+        )
         initial = background.submit(_initial_state, setup, mesh, saved)
         del saved
 
-        assert config.target.dtype
-        targets = [
-            Target.load(setup.info, d, config.target.dtype) for d in setup.placement.replicas
-        ]
-        loaded, target = time.monotonic(), targets[0]
+        targets = load_targets(setup, folder, record.get("target"))
+        loaded = time.monotonic()
+        if team.leads:
+            folder.write_config(config)
+        wired = wire(setup, corpus, folder, targets, mesh, draft.result, resuming=bool(record))
+        compiled, resumed_at = step.result(), record.get("step")
+        initial.result()  # its collectives must come before any other, on every process
+        team.meet()
+
         identity = {
-            "target": target.fingerprint,
+            "target": targets[0].fingerprint,
             "data": corpus.store.fingerprint,
             "evaluation": digest(corpus.prompts, config.data.eval_tokens),
             "wandb_id": record.get("wandb_id") or uuid.uuid4().hex[:12],
         }
-        if record.get("target") not in (None, identity["target"]):
-            raise UserError(
-                f"target.model={config.target.model} has other weights than the run {folder.path} "
-                "was trained for. Name another --out, with drafter.init_from to build on it."
-            )
-        if setup.warm_start:
-            derive.check_shipped(setup.warm_start, str(config.drafter.init_from), target)
-        if team.leads:
-            folder.write_config(config)
-
-        taps = plan.taps
-        extractors = [
-            choose_extractor(t, taps, plan.tokens, config.target.compile) for t in targets
-        ]
-        ready = time.monotonic() - loaded
-        log.info("target: %s; checked and ready in %.1f s", extractors[0].description, ready)
-        if not record and team.leads:
-            sample = (n for index in range(4) for n in corpus.stream[index].documents)
-            report_agreement(target, map(corpus.store.document, sample))
-        sources = feature_sources(setup, corpus, folder, target, extractors)
-        matrices = frozen_matrices(mesh, target)
-        frozen = prepare_frozen(plan, mesh, *matrices)
-        evaluator = None
-        if corpus.prompts and team.leads:
-            limits = config.data.eval_tokens, corpus.encoder.max_length
-            answers = cached_answers(folder.answers, target, corpus.prompts, *limits)
-            replay = Replay(corpus.prompts, answers, plan.tokens)
-            evaluator = Evaluator(plan, replay, extractors[0], matrices, draft.result, budgets)
-        compiled = step.result()
-
-        resumed_at = record.get("step")
-        initial.result()  # its collectives must come before any other, on every process
-        team.meet()
-        shipped = shipped_rows(plan.spec, plan.dtype, *(x.addressable_data(0) for x in matrices))
         keeper = Keeper(
             folder,
             plan.spec,
@@ -120,7 +87,7 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
             config.train.keep_checkpoints,
             resumed_at,
             recipe_notes(config),
-            shipped,
+            wired.shipped,
             team,
         )
         stack.callback(keeper.close)
@@ -131,21 +98,19 @@ def train(setup: Setup, folder: RunFolder, watchdog: Watchdog, started: float) -
             )
             stack.push(lambda kind, *_: wandb.close(failed=kind is not None))
             metrics = MetricsLog(folder.metrics, resumed_at, wandb)
-        feature_type = plan.feature_width, target.dtype
+        feature_type = plan.feature_width, targets[0].dtype
         packs, seed = config.train.packs_per_step, config.train.seed
-        feed = Feed(corpus.stream, sources, mesh, feature_type, packs, seed, steps)
+        feed = Feed(corpus.stream, wired.sources, mesh, feature_type, packs, seed, steps)
         stack.callback(feed.close)
         optim, peak_lr = config.optim, recipe.peak_rate(config.optim, plan.spec)
         peak = peak_flops(mesh.devices.flat[0].device_kind, plan.precision)
         loop = Loop(
             state=initial.result(),
             steps=steps,
-            advance=lambda state, batch, rate: compiled(state, frozen, batch, rate),
+            advance=lambda state, batch, rate: compiled(state, wired.frozen, batch, rate),
             rate=lambda n: learning_rate(n, steps.stop, peak_lr, optim.warmup, optim.schedule),
-            evaluator=evaluator,
-            report=lambda: (
-                write_report(folder, config, corpus.encoder, evaluator) if team.leads else None
-            ),
+            evaluator=wired.evaluator,
+            report=functools.partial(write_report, folder, config, corpus.encoder, wired.evaluator),
             feed=feed,
             meter=Meter(plan, peak and peak * mesh.size, record.get("skipped_steps", 0)),
             metrics=metrics,

@@ -114,7 +114,8 @@ def test_each_turn_is_answered_behind_the_new_history(server, tmp_path):
 @pytest.mark.parametrize(("calls", "turns"), [([CALL | {"id": "new"}], 4), (None, 2)])
 def test_tool_results_are_kept_only_behind_the_same_call(server, tmp_path, calls, turns):
     server.extra = {"tool_calls": calls}
-    invoke(*words(server, tmp_path, [WITH_TOOLS]))
+    output = invoke(*words(server, tmp_path, [WITH_TOOLS])).stdout
+    assert ("1 chats end early" in output) == (not calls)
     [row] = written(tmp_path / "out.jsonl")
     assert len(row["messages"]) == turns and row["tools"] == server.bodies[0]["tools"]
     assert not calls or server.bodies[1]["messages"][1]["tool_calls"] == [CALL]

@@ -107,7 +107,7 @@ PLAIN = chat("Q\n\nI", "A")["messages"]
     ("row", "messages"),
     [
         ({"Messages": [{"Role": "USER", "Content": "Q\n\nI"}, PLAIN[1]], "tools": None}, PLAIN),
-        ({"messages": json.dumps(PLAIN)}, PLAIN),
+        ({"messages": json.dumps(PLAIN), "input_ids": [1]}, PLAIN),
         (
             [
                 {"role": "user", "content": [{"type": "text", "text": t} for t in ("Q", "", "I")]},

@@ -3,7 +3,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import torch
 
 from dflash_jax.drafter.weights import is_hidden_matrix
 from dflash_jax.training import sharding, state
@@ -18,6 +17,8 @@ EMPTY = random_pack(PLAN, 9, lengths=())
 
 
 def test_adamw_and_clipping_equal_torchs():
+    import torch  # the other tests here also run where it is not installed
+
     plan, weights = plan_with(optimizer=Optimizer(weight_decay=0.1, clip=0.5)), random_weights(SPEC)
     tensors = {name: torch.tensor(w, requires_grad=True) for name, w in weights.items()}
     groups = [
