@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dflash_jax.inspection import inspect_step
     from dflash_jax.kernels.layout import BlockLayout
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["BlockLayout", "inspect_step", "load_drafter"]
 
 _HOMES = {

@@ -30,6 +30,7 @@ def start_training(folder: Path, name: str, steps: int) -> subprocess.Popen[byte
         "data.eval_tokens=96",
         "loss.vocabulary=all",
     ]
+    command += ["optim.schedule=wsd"]
     command += ["train.log_every=100", "train.eval_every=500", "train.save_every=100000"]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL)
 

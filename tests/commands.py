@@ -19,6 +19,8 @@ SMALL = {
     "train.steps": 4,
     "train.log_every": 1,
 }
+# Muon magnifies rounding, and has its own test of that. These runs are compared to 1e-5.
+PAPER = {"optim.name": "adamw", "loss.weighting": "decay"}
 
 
 def arguments(tiny, out, changes=None):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from dflash_jax.drafter.rope import frequencies
 from dflash_jax.kernels.rowwise import Rotation, add_norm, norm_rotate
 from tests.numeric import assert_close, with_gradients
 
@@ -51,7 +52,7 @@ def test_norm_rotate(backend, shape, dtype, tolerance):
     rng, dim = np.random.default_rng(0), shape[-1]
     x, cotangent = rng.normal(size=(2, *shape)).astype(dtype)
     weight, positions = rng.normal(size=dim).astype(dtype), rng.integers(50, size=shape[:-2])
-    rotation = Rotation.at(jnp.array(positions), dim, 1e4)
+    rotation = Rotation.at(jnp.array(positions), *frequencies(dim, 1e4, None))
     turn = np.exp(1j * positions[..., None, None] / 1e4 ** (np.arange(0, dim, 2) / dim))
 
     def as_complex_numbers(x, weight):
@@ -67,6 +68,6 @@ def test_norm_rotate(backend, shape, dtype, tolerance):
 def test_angles_at_position_30000_survive_bf16():
     angles = 30_000 / 1e6 ** (np.arange(0, 128, 2) / 128)
     x = jnp.concatenate([jnp.ones((1, 1, 64)), jnp.zeros((1, 1, 64))], -1).astype(jnp.bfloat16)
-    rotation = jax.jit(lambda p: Rotation.at(p, 128, 1e6))(jnp.array([30_000]))
+    rotation = jax.jit(lambda p: Rotation.at(p, *frequencies(128, 1e6, None)))(jnp.array([30_000]))
     out = np.float64(norm_rotate(x, jnp.ones(128, jnp.bfloat16), rotation, 1e-6, "xla"))[0, 0]
     assert np.abs(np.angle((out[:64] + 1j * out[64:]) / np.exp(1j * angles))).max() < 1e-2

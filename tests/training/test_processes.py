@@ -11,7 +11,7 @@ import pytest
 
 from dflash_jax.training import meter
 from dflash_jax.training.loop import Loop
-from tests.commands import arguments, metrics, refusal, saved, train
+from tests.commands import PAPER, arguments, metrics, refusal, saved, train
 from tests.numeric import assert_close
 
 LONG = {"train.steps": 100_000, "train.packs_per_step": 4}
@@ -40,7 +40,7 @@ def until_training(team, out):
 
 
 def test_two_processes_stop_together_resume_and_equal_one(tiny, tmp_path):
-    changes = {"train.steps": 60, "train.packs_per_step": 4, "train.eval_every": 25}
+    changes = PAPER | {"train.steps": 60, "train.packs_per_step": 4, "train.eval_every": 25}
     words = arguments(tiny, tmp_path / "two", changes)
     with processes(2, words) as team:
         until_training(team, tmp_path / "two")

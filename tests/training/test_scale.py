@@ -12,11 +12,16 @@ from dflash_jax.errors import UserError
 from dflash_jax.target import extractors
 from dflash_jax.training import devices, setup
 from dflash_jax.training.cluster import Cluster
-from tests.commands import arguments, invoke, metrics, saved, train
+from tests.commands import PAPER, arguments, invoke, metrics, saved, train
 from tests.numeric import assert_close, assert_equal
 from tests.steps import plan_with
 
-SIX = {"train.steps": 6, "train.packs_per_step": 6, "train.save_every": 3, "optim.lr": "3e-3"}
+SIX = PAPER | {
+    "train.steps": 6,
+    "train.packs_per_step": 6,
+    "train.save_every": 3,
+    "optim.lr": "3e-3",
+}
 
 
 def placed(monkeypatch, replicas, count):
