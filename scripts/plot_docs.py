@@ -34,11 +34,13 @@ def recipes() -> None:
     for axes, (setup, curves) in zip(figure.subplots(1, len(setups)), setups.items(), strict=True):
         for (name, seeds), colour in zip(curves.items(), COLOURS[1:], strict=False):
             for seed, points in enumerate(seeds):
-                times, lengths = zip((0, 1), *points, strict=True)
+                times, lengths = zip(*points, strict=True)
                 axes.plot(times, lengths, "o-", color=colour, ms=4, label=None if seed else name)
         axes.set(title=setup, xlabel="seconds, target included", ylabel="held-out τ")
+        axes.axhline(sum(seed[-1][1] for seed in curves["paper"]) / 2, color=COLOURS[0], ls=":")
+        axes.set_xlim(0)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, loc="upper left", fontsize=8)
     figure.savefig(DOCS / "recipes.png", dpi=110)
 
 

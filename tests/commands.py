@@ -19,8 +19,13 @@ SMALL = {
     "train.steps": 4,
     "train.log_every": 1,
 }
-# Muon magnifies rounding, and has its own test of that. These runs are compared to 1e-5.
-PAPER = {"optim.name": "adamw", "loss.weighting": "decay"}
+# For runs whose losses are compared: Muon magnifies rounding, and D-PACE's weights grow with skill.
+PAPER = {
+    "optim.name": "adamw",
+    "optim.schedule": "cosine",
+    "loss.weighting": "decay",
+    "loss.vocabulary": "all",
+}
 
 
 def arguments(tiny, out, changes=None):

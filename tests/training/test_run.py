@@ -129,7 +129,7 @@ def test_it_learns_on_a_gpu_and_reaches_its_peak_memory_at_once(
 
     monkeypatch.setattr(loop.Loop, "_finish", watched)
     changes = {"train.precision": precision, "train.packs_per_step": 2, "target.compile": False}
-    train(tiny, tmp_path, LONG | changes)
+    train(tiny, tmp_path, LONG | commands.PAPER | changes)
     losses = np.array(metrics(tmp_path))[:, 1]
     assert losses[-3:].mean() < 0.6 * losses[0]
     assert peaks[-1] <= 1.02 * peaks[3]
