@@ -155,7 +155,8 @@ def test_each_kind_learns_resumes_exports_and_replays(tiny, own, tmp_path, chang
     changes, prompts = changes | own, own["data.eval_path"]
     train(tiny, run := tmp_path / "run", changes | {"train.steps": 5})
     train(tiny, run, changes | {"train.steps": 20})
-    assert metrics(run, "eval_accept_length")[-1][1] > 1.25
+    scores = [score for _, score in metrics(run, "eval_accept_length")]
+    assert scores[-1] > scores[0] + 0.25
     shutil.rmtree(run / "export")
     assert invoke("export", run, tmp_path / "export").exit_code == 0
     assert_equal(
