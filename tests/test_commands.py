@@ -129,7 +129,7 @@ def test_export_of_a_step_has_its_weights_its_score_and_commands_that_parse(trai
     }
     card = (folder / "README.md").read_text()
     assert (
-        f"**{metrics(run, 'eval_accept_length')[1][1]:.3f}**" in card and "optim.lr: 0.01" in card
+        f"**{metrics(run, 'eval_accept_length')[1][1]:.3f}**" in card and "optim.lr: 0.03" in card
     )
     assert "$(x)" not in re.sub(r"^````\n.*?^````$", "", card, flags=re.M | re.S)
 

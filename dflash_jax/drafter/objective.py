@@ -111,8 +111,15 @@ def block_loss(
         assert isinstance(head, jax.Array)
         teacher = make_teacher(final, head, objective.teacher_squash, len(at))
     scorer = Scorer(
-        *(head, objective.vocabulary, spec.squash, rows.ravel(), labels.previous.ravel(), at),
-        *(teacher, dict(objective.terms), backend),
+        head=head,
+        vocabulary=objective.vocabulary,
+        squash=spec.squash,
+        labels=rows.ravel(),
+        previous=labels.previous.ravel(),
+        at=at,
+        teacher=teacher,
+        terms=dict(objective.terms),
+        backend=backend,
     )
     scores = spec.variant.score(drafter, states.reshape(-1, spec.hidden_size), scorer)
 

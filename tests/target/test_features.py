@@ -57,7 +57,7 @@ def test_packed_documents_get_the_features_they_have_alone(tmp_path, kind):
     assert_close(extractor(*pack()), one_by_one(target, pack()[0], (1, 3, 4)), 1e-4)
 
 
-def test_a_deep_hybrid_in_bf16_is_packed_and_as_close_to_float32_as_its_own_code(tmp_path):
+def test_a_deep_hybrid_in_bf16_is_packed_and_as_close_to_float32_as_its_own_code(tmp_path, monkeypatch):
     deep = {"num_hidden_layers": 48, "layer_types": HYBRID["layer_types"] * 12}
     save_target(tmp_path, "qwen3_5_text", **HYBRID | deep, initializer_range=0.05)
     target, exact = load(tmp_path, dtype="bf16"), one_by_one(load(tmp_path), pack()[0], (2, 46))
@@ -65,6 +65,8 @@ def test_a_deep_hybrid_in_bf16_is_packed_and_as_close_to_float32_as_its_own_code
     ours, own = extractor(*pack()), one_by_one(target, pack()[0], (2, 46))
     assert type(extractor) is extractors.Packed
     assert (ours - exact).norm() < 1.2 * (own - exact).norm()
+    monkeypatch.setattr("dflash_jax.target.delta._FORGET", 0.0)  # so that the state leaks
+    assert type(choose_extractor(target, (1, 45), 300, None)) is extractors.Bucketed
 
 
 def test_tap_i_is_the_stream_after_layer_i_and_nothing_later_runs(tiny):
