@@ -81,7 +81,7 @@ def _curves(rows: Rows) -> Picture:
 
     spent = _time_spent(rows)
     time.bar(list(spent), list(spent.values()), color=[BLUE, ORANGE, GREEN])
-    tidy(time, "Where the time went, in seconds", "")
+    tidy(time, "Seconds spent after start-up", "")
     for axes in (loss, length, slots, speed, rate):
         axes.locator_params("x", integer=True, nbins=5)
     return figure
