@@ -57,7 +57,9 @@ def test_packed_documents_get_the_features_they_have_alone(tmp_path, kind):
     assert_close(extractor(*pack()), one_by_one(target, pack()[0], (1, 3, 4)), 1e-4)
 
 
-def test_a_deep_hybrid_in_bf16_is_packed_and_as_close_to_float32_as_its_own_code(tmp_path, monkeypatch):
+def test_a_deep_hybrid_in_bf16_is_packed_and_as_close_to_float32_as_its_own_code(
+    tmp_path, monkeypatch
+):
     deep = {"num_hidden_layers": 48, "layer_types": HYBRID["layer_types"] * 12}
     save_target(tmp_path, "qwen3_5_text", **HYBRID | deep, initializer_range=0.05)
     target, exact = load(tmp_path, dtype="bf16"), one_by_one(load(tmp_path), pack()[0], (2, 46))
