@@ -36,7 +36,9 @@ class _Probe:
         # Rounding adds up over the layers: by 0.012·√depth in a random 64-layer model in bf16.
         # A real leak is several times these bounds.
         growth = (0.4 * (torch.tensor(taps, device=target.device) + 1).sqrt()).clamp(min=1)
-        self._tolerances = self._tolerance * growth
+        exact = target.dtype == torch.float32
+        self._tolerances = self._tolerance * (1 if exact else growth)
+        self._leak_tolerances = self._tolerances / 2 if exact else self._tolerances
 
     @torch.no_grad()
     def check_matrices(self) -> None:
@@ -66,7 +68,7 @@ class _Probe:
             tokens = np.resize(np.concatenate([other, self._texts[0]]), size)
             features = extractor(tokens, np.arange(size) % length)[length : 2 * length]
             behind.append(features.clone().view_as(self._features))
-        if not (_errors(*behind) < self._tolerances).all():
+        if not (_errors(*behind) < self._leak_tolerances).all():
             raise CannotPack("a document leaks into the next")
         # The median, since rounding may send a few tokens to other experts.
         if not (_errors(behind[0], self._features).median(0).values < self._tolerances).all():
