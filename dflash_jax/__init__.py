@@ -7,18 +7,59 @@ module below this one is private. Importing the package loads neither jax nor to
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from dflash_jax.formats.load import load_drafter
-    from dflash_jax.inspection import inspect_step
-    from dflash_jax.kernels.layout import BlockLayout
+from dflash_jax.version import VERSION
 
-__version__ = "0.2.0"
-__all__ = ["BlockLayout", "inspect_step", "load_drafter"]
+if TYPE_CHECKING:
+    from dflash_jax.api import (
+        evaluate_drafter,
+        export_drafter,
+        generate_chats,
+        plan_run,
+        prepare_data,
+        train_drafter,
+    )
+    from dflash_jax.errors import UserError
+    from dflash_jax.formats.load import load_drafter
+    from dflash_jax.generation.job import GeneratedChats
+    from dflash_jax.kernels.layout import BlockLayout
+    from dflash_jax.run.export import Export
+    from dflash_jax.run.inspection import inspect_step
+    from dflash_jax.run.prepare import PreparedData
+    from dflash_jax.run.result import TrainedRun
+
+__version__ = VERSION
+__all__ = [
+    "BlockLayout",
+    "Export",
+    "GeneratedChats",
+    "PreparedData",
+    "TrainedRun",
+    "UserError",
+    "evaluate_drafter",
+    "export_drafter",
+    "generate_chats",
+    "inspect_step",
+    "load_drafter",
+    "plan_run",
+    "prepare_data",
+    "train_drafter",
+]
 
 _HOMES = {
     "BlockLayout": "kernels.layout",
-    "inspect_step": "inspection",
+    "Export": "run.export",
+    "GeneratedChats": "generation.job",
+    "PreparedData": "run.prepare",
+    "TrainedRun": "run.result",
+    "UserError": "errors",
+    "evaluate_drafter": "api",
+    "export_drafter": "api",
+    "generate_chats": "api",
+    "inspect_step": "run.inspection",
     "load_drafter": "formats.load",
+    "plan_run": "api",
+    "prepare_data": "api",
+    "train_drafter": "api",
 }
 
 

@@ -1,4 +1,4 @@
-"""The one exception that the command line prints without a traceback."""
+"""The exceptions that the command line reports without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,14 @@ from collections.abc import Iterable
 
 class UserError(ValueError):
     """Input that the user can fix. The message names the file, line or key, and the fix."""
+
+
+class Stalled(RuntimeError):
+    """A run has stopped making steps, or has lost one of its processes."""
+
+
+class Terminated(KeyboardInterrupt):
+    """A run was asked to stop, by SIGTERM or by another of its processes."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

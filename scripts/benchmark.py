@@ -28,9 +28,9 @@ from workloads import WORKLOADS, Workload
 from dflash_jax.drafter.objective import Frozen, Objective
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.variants import VARIANTS
-from dflash_jax.kernels.attention import choose_backend
+from dflash_jax.kernels.backends import Chip, choose_kernels
+from dflash_jax.planning.arithmetic import pack_flops
 from dflash_jax.training import sharding, state
-from dflash_jax.training.flops import pack_flops
 from dflash_jax.training.optimizer import Optimizer
 from dflash_jax.training.plan import StepPlan
 from dflash_jax.training.step import Batch, compile_step, prepare_frozen
@@ -48,8 +48,8 @@ def plan_for(w: Workload, precision: str, attention: str = "auto", remat: bool =
     shape = w.hidden, w.intermediate, w.heads, w.kv_heads, w.head_dim, w.windows, w.block
     spec = DrafterSpec(*shape, tuple(range(w.taps)), 36, w.vocab, 0, 1e6)
     dtype = jnp.float32 if precision == "fp32" else jnp.bfloat16
-    backend = choose_backend(attention, jax.devices()[0], w.head_dim, dtype)
-    return StepPlan(spec, 1, w.tokens, w.anchors, Objective(), precision, backend, remat)
+    kernels, _ = choose_kernels(attention, Chip.of(jax.devices()[0]), w.head_dim, dtype)
+    return StepPlan(spec, 1, w.tokens, w.anchors, Objective(), precision, kernels, remat)
 
 
 def random_inputs(plan: StepPlan, mesh: Mesh) -> tuple[Frozen, Callable[[int], Batch]]:
@@ -121,7 +121,7 @@ def measure(plan: StepPlan, mesh: Mesh, step: Any, steps: int, kernels: bool) ->
     result = {
         "device": device.device_kind,
         "precision": plan.precision,
-        "attention": plan.backend,
+        "attention": plan.kernels.name,
         "step_ms": round(median, 1),
         "min_ms": round(min(times[4:]), 1),
         "max_ms": round(max(times[4:]), 1),

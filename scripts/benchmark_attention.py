@@ -17,7 +17,8 @@ import numpy as np
 from workloads import WORKLOADS
 
 from dflash_jax import BlockLayout
-from dflash_jax.kernels.attention import attention, choose_backend, dense_attention
+from dflash_jax.kernels.attention.reference import dense_attention
+from dflash_jax.kernels.backends import Chip, choose_kernels
 
 
 def main() -> None:
@@ -26,7 +27,7 @@ def main() -> None:
     parser.add_argument("--attention", choices=["auto", "hopper", "triton", "xla"], default="auto")
     args = parser.parse_args()
     w, device = WORKLOADS[args.workload], jax.devices()[0]
-    backend = choose_backend(args.attention, device, w.head_dim, jnp.bfloat16)
+    kernels, _ = choose_kernels(args.attention, Chip.of(device), w.head_dim, jnp.bfloat16)
 
     anchors = np.sort(np.random.default_rng(0).choice(w.tokens, w.anchors, replace=False))
     ranges = BlockLayout(anchors, w.block, [w.tokens], w.windows[0])._ranges()
@@ -42,7 +43,7 @@ def main() -> None:
         out, pull = jax.vjp(function, *inputs)
         return out, pull(d_out)
 
-    run = jax.jit(lambda r, *x: both_ways(lambda *qkv: attention(*qkv, r, backend), *x))
+    run = jax.jit(lambda r, *x: both_ways(lambda *qkv: kernels.attention(*qkv, r), *x))
     times = []
     for _ in range(24):
         began = time.perf_counter()
@@ -65,7 +66,7 @@ def main() -> None:
     result = {
         "workload": args.workload,
         "device": device.device_kind,
-        "attention": backend,
+        "attention": kernels.name,
         "ms": round(1e3 * seconds, 2),
         "tflops": round(3.5 * 4 * visible * w.heads * w.head_dim / seconds / 1e12, 1),
         "worst_relative_error": round(float(np.max(jax.tree.leaves(errors))), 4),

@@ -17,10 +17,11 @@ import torch
 import transformers
 
 from dflash_jax.data.packs import Pack, fill_packs, make_pack
-from dflash_jax.target.extractors import Bucketed, Graphed, Packed
+from dflash_jax.planning.cards import peak_flops
+from dflash_jax.target.features import Bucketed, Graphed, Packed
 from dflash_jax.target.info import TargetInfo
-from dflash_jax.target.model import Target
-from dflash_jax.training.hardware import peak_flops
+from dflash_jax.target.isolation import torch_defaults
+from dflash_jax.target.load import Target
 
 SIZE, TAPS = 4096, (1, 16, 31, 46, 61)
 WAYS = {
@@ -88,11 +89,11 @@ def measure(target: Target, way: str, packs: list[Pack], own: torch.Tensor) -> d
     }
 
 
+@torch_defaults()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ways", nargs="*", help=f"of {', '.join(WAYS)}; default: all")
     ways = parser.parse_args().ways or WAYS
-    torch.backends.cuda.enable_cudnn_sdp(False)  # as `Target.load` does
     target, packs = random_target(), chat_like_packs(6)
     own = Bucketed(target, TAPS)(packs[0].tokens, packs[0].positions).float()
     for way in ways:

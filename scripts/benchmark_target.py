@@ -16,11 +16,13 @@ import torch
 from dflash_jax.drafter.spec import default_taps
 from dflash_jax.target.checks import choose_extractor
 from dflash_jax.target.info import read_target
-from dflash_jax.target.model import Target
+from dflash_jax.target.isolation import torch_defaults
+from dflash_jax.target.load import Target
 
 SIZE = 4096
 
 
+@torch_defaults()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")

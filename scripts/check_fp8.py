@@ -44,12 +44,12 @@ def gradient_cosines(folder: Path, trained: Any) -> dict[str, float]:
     from dflash_jax.data.packs import PackStream
     from dflash_jax.data.store import TokenStore
     from dflash_jax.formats.load import read_drafter
-    from dflash_jax.kernels.attention import choose_backend
+    from dflash_jax.kernels.backends import Chip, choose_kernels
     from dflash_jax.kernels.compiler import compile_for
-    from dflash_jax.target.extractors import Packed
+    from dflash_jax.target.features import Packed
     from dflash_jax.target.handoff import to_jax
     from dflash_jax.target.info import read_target
-    from dflash_jax.target.model import Target
+    from dflash_jax.target.load import Target
     from dflash_jax.training import sharding, state, step
     from dflash_jax.training.plan import StepPlan
 
@@ -60,8 +60,8 @@ def gradient_cosines(folder: Path, trained: Any) -> dict[str, float]:
     spec, weights, _ = read_drafter(str(folder / "bf16"))
     store = TokenStore(folder / "bf16" / "tokens")
     stream = PackStream(store, np.arange(len(store.lengths)), 4096, seed=0)
-    backend = choose_backend("auto", device, spec.head_dim, jnp.bfloat16)
-    plan = StepPlan(spec, 1, stream.size, 512, precision="bf16", backend=backend)
+    kernels, _ = choose_kernels("auto", Chip.of(device), spec.head_dim, jnp.bfloat16)
+    plan = StepPlan(spec, 1, stream.size, 512, precision="bf16", kernels=kernels)
 
     @functools.cache
     def batch(n: int) -> Any:

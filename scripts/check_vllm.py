@@ -50,20 +50,21 @@ def replay(run: str) -> tuple[dict[str, Any], list[list[int]], float]:
     """The job for vLLM, the target's own answers, and our acceptance length on them."""
     import jax
 
-    from dflash_jax.commands.evaluate import measure
     from dflash_jax.data.store import TokenStore
     from dflash_jax.evaluation.answers import cached_answers
+    from dflash_jax.evaluation.comparison import measure
     from dflash_jax.evaluation.replay import Replay
     from dflash_jax.formats.load import read_drafter
+    from dflash_jax.run.folder import RunFolder
+    from dflash_jax.target.decoding import Sampling
     from dflash_jax.target.info import read_target
-    from dflash_jax.target.model import Target
-    from dflash_jax.training.folder import RunFolder
+    from dflash_jax.target.load import Target
 
     folder, drafter = RunFolder(run), read_drafter(run)
     config, prompts = folder.stored_config(), TokenStore(folder.tokens).split(PROMPTS)[1]
     target = Target.load(read_target(config.target.model, False), [], "fp32")
-    limits = config.data.eval_tokens, config.data.max_length
-    answers = cached_answers(folder.answers, target, prompts, *limits)
+    sampling = Sampling(config.data.eval_tokens, config.data.max_length)
+    answers = cached_answers(folder.answers, target, prompts, sampling)
     packed = Replay(prompts, answers, config.data.pack_tokens)
     job = {
         "target": config.target.model,

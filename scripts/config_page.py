@@ -3,7 +3,7 @@
 python scripts/config_page.py > docs/configuration.md
 """
 
-from dflash_jax.reference import described_keys
+from dflash_jax.config.keys import described_keys
 
 HEAD = """# Configuration
 

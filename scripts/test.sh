@@ -2,5 +2,16 @@
 # Installs what is missing and runs the tests. Arguments go to pytest; --gpu runs the GPU's tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-scripts/setup.sh --dev
-exec .venv/bin/python -m pytest --numprocesses 2 --dist loadfile "$@"
+
+python=.venv/bin/python
+workers=(--numprocesses 2 --dist loadfile)
+if [[ " $* " == *" --gpu "* ]]; then
+  workers=(--numprocesses auto --maxprocesses 8 --dist worksteal) # their time goes into compiling
+  # A GPU machine often has an image with JAX and torch, and no network to install others.
+  if [ ! -e .venv ] && "${PYTHON:-python3}" -c 'import flax, torch, transformers, xdist' 2>/dev/null; then
+    python=${PYTHON:-python3}
+    echo "Using the packages that $python has. For the pinned ones, run scripts/setup.sh --dev first."
+  fi
+fi
+[ "$python" != .venv/bin/python ] || scripts/setup.sh --dev
+exec "$python" -m pytest "${workers[@]}" "$@"

@@ -20,12 +20,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from dflash_jax import console, settings
+import dflash_jax
+from dflash_jax.cli import terminal
 from dflash_jax.evaluation.acceptance import Acceptance
+from dflash_jax.run import launch, trainer
+from dflash_jax.run.resolve import ResolvedRun
+from dflash_jax.run.trainer import Trainer
 from dflash_jax.target.cache import FeatureCache
-from dflash_jax.training import corpus, wiring
-from dflash_jax.training.launch import launch
-from dflash_jax.training.loop import Loop
 
 _STEPS = 1_000_000  # the schedule's resolution; no run gets there
 
@@ -57,10 +58,10 @@ def time_the_cache(folder: Path) -> list[float]:
     return charged
 
 
-def train_by_the_clock(loop: Loop, seconds: float, spent: float, points: int) -> list[Any]:
+def train_by_the_clock(loop: Trainer, seconds: float, spent: float, points: int) -> list[Any]:
     """`spent` of the `seconds` are gone before the first step."""
-    schedule, first, done, step, curve = loop.rate, spent, 0.0, 0, []
-    loop.rate = lambda _: schedule(int(done * _STEPS))
+    schedule, first, done, step, curve = ResolvedRun.learning_rate, spent, 0.0, 0, []
+    ResolvedRun.learning_rate = lambda run, _: schedule(run, int(done * _STEPS))
     for point in range(1, points + 1):
         began = time.monotonic() - spent
         while (spent := time.monotonic() - began) < first + (seconds - first) * point / points:
@@ -69,7 +70,7 @@ def train_by_the_clock(loop: Loop, seconds: float, spent: float, points: int) ->
             step += 1
         loop._finish()
         spent = time.monotonic() - began
-        rounds = loop.evaluator(loop.state.weights).rounds
+        rounds = loop.validation.measure(loop.state.weights).rounds
         halves = {"choose": rounds[::2], "report": rounds[1::2]}
         lengths = {name: round(Acceptance(half).length, 4) for name, half in halves.items()}
         curve.append({"seconds": round(spent, 1), "steps": step, **lengths})
@@ -98,11 +99,11 @@ def main() -> None:
     folder = args.folder.absolute()
     out = folder / "runs" / f"{args.name}-{os.getpid()}"
     out.mkdir(parents=True)
-    corpus.open_store = shared(corpus.open_store, folder)
-    wiring.cached_answers = shared(wiring.cached_answers, folder)
+    launch.open_store = shared(launch.open_store, folder)
+    trainer.cached_answers = shared(trainer.cached_answers, folder)
     charged = time_the_cache(folder)
 
-    def run(loop: Loop) -> None:
+    def run(loop: Trainer) -> None:
         with wait_for_turn(folder, args.together):
             curve = train_by_the_clock(loop, args.seconds, sum(charged), args.points)
         result = {"name": args.name, "cache_seconds": round(sum(charged), 1), "curve": curve}
@@ -111,10 +112,12 @@ def main() -> None:
         print(json.dumps(result), flush=True)
         os._exit(0)  # nothing is saved
 
-    Loop.run, Loop.judge = run, lambda *_, **__: None
-    fixed = {"out": str(out), "train.steps": _STEPS, "train.log_every": 100}
-    with console.showing_logs(to_stderr=True):
-        launch(settings.gather(args.words, fixed))
+    Trainer._loop, Trainer._evaluate = run, lambda *_, **__: None
+    configs = [word for word in args.words if "=" not in word]
+    settings = dict(word.split("=", 1) for word in args.words if "=" in word)
+    settings |= {"train.steps": _STEPS, "train.log_every": 100}
+    with terminal.running(logs_to_stderr=True):
+        dflash_jax.train_drafter(out=out, config=next(iter(configs), None), settings=settings)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 
 import pytest
@@ -22,6 +23,15 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A GPU machine need not have the packages that only the CPU's tests import."""
+    if config.getoption("--gpu") and collection_path.match("test_*.py"):
+        return (
+            not re.search(r"mark\.gpu|def test_\w+\([^)]*\bkernels\b", collection_path.read_text())
+            or None
+        )
+
+
 def pytest_collection_modifyitems(config, items):
     wanted = [bool(item.get_closest_marker("gpu")) == config.getoption("--gpu") for item in items]
     config.hook.pytest_deselected(items=[i for i, w in zip(items, wanted, strict=True) if not w])
@@ -36,22 +46,19 @@ def pytest_collection_modifyitems(config, items):
         pytest.param("hopper", marks=pytest.mark.gpu),
     ]
 )
-def backend(request, monkeypatch):
+def kernels(request, monkeypatch):
     import jax
     from jax.experimental import pallas
 
-    from dflash_jax.kernels.attention import choose_backend
+    from dflash_jax.kernels.backends import Chip, load_kernels
 
     if request.param == "triton-interpreted":
         interpreted = functools.partial(pallas.pallas_call, interpret=True)
         monkeypatch.setattr(pallas, "pallas_call", interpreted)
-        return "triton"
-    if (
-        request.param == "hopper"
-        and choose_backend("auto", jax.devices()[0], 128, "bfloat16") != "hopper"
-    ):
+        return load_kernels("triton")
+    if request.param == "hopper" and Chip.of(jax.devices()[0]).capability != 9:
         pytest.skip("needs a Hopper GPU")
-    return request.param
+    return load_kernels(request.param)
 
 
 @functools.cache
@@ -63,10 +70,10 @@ def _once(function):
 def reuse_compiled_programs(request, monkeypatch):
     """Most runs in these tests have the same shapes. The marker `compiles` turns this off."""
     if "tests.commands" in sys.modules and not request.node.get_closest_marker("compiles"):
-        from dflash_jax.training import run
+        from dflash_jax.run import trainer, validation
 
-        for name in ("compile_step", "compile_draft"):
-            monkeypatch.setattr(run, name, _once(getattr(run, name)))
+        for module, name in ((trainer, "compile_step"), (validation, "Evaluator")):
+            monkeypatch.setattr(module, name, _once(getattr(module, name)))
 
 
 @pytest.fixture(scope="session", autouse=True)

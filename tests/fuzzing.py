@@ -16,7 +16,7 @@ from pathlib import Path
 
 import yaml
 
-from dflash_jax import settings
+from dflash_jax.config import keys, sources
 from dflash_jax.errors import UserError
 
 ODD = [
@@ -105,18 +105,21 @@ def rows(folder, rng):
 
 
 def config(folder, rng):
-    seeds = [yaml.safe_load(path.read_text()) for path in settings.recipes().values()]
+    seeds = [yaml.safe_load(path.read_text()) for path in sources.recipes().values()]
     while True:
         text = yaml.safe_dump(
             mutated(rng.choice(seeds), rng), default_flow_style=rng.random() < 0.5
         )
         (folder / "run.yaml").write_bytes(scrambled(text.encode(), rng))
-        word = f"{rng.choice(list(settings.KEYS))}={rng.choice(ODD)!a}".replace("'", "")
+        word = f"{rng.choice(list(keys.KEYS))}={rng.choice(ODD)!a}".replace("'", "")
         word = scrambled(word.encode(), rng).decode(errors="surrogateescape")
+        key, _, value = word.partition("=")
         with contextlib.suppress(UserError):
-            given = settings.gather([rng.choice([str(folder / "run.yaml"), word])], {})
-            assert settings.check(given) == given
-            settings.build(given)
+            given = sources.gather(
+                *rng.choice([(str(folder / "run.yaml"), {}), (None, {key: value})])
+            )
+            assert keys.check(given) == given
+            keys.build(given)
         yield
 
 

@@ -26,7 +26,7 @@ def frozen_for(spec):
 
 
 def random_pack(plan, seed, lengths=(20, 25), prompt=4):
-    """(features, tokens, supervised, positions, lottery)."""
+    """(features, tokens, supervised, positions, anchor_seed)."""
     rng = np.random.default_rng(seed)
     documents = [(rng.integers(90, size=n), np.arange(n) >= prompt) for n in lengths]
     features = rng.normal(size=(plan.tokens, plan.feature_width)).astype(np.float32)

@@ -2,7 +2,7 @@ import re
 import runpy
 from pathlib import Path
 
-from dflash_jax import settings
+from dflash_jax.config.keys import KEYS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -17,7 +17,7 @@ def test_the_docs_name_only_keys_and_files_that_exist():
     for page in PAGES:
         text = page.read_text()
         keys = re.findall(r"`((?:target|data|drafter|loss|optim|train|wandb)\.\w+)[`=]", text)
-        assert set(keys) - {"train.log"} <= set(settings.KEYS), page
+        assert set(keys) - {"train.log"} <= set(KEYS), page
         for link in re.findall(r"\]\((?!http)([\w./-]+)", text):
             assert (page.parent / link).exists(), (page, link)
         for script in re.findall(r"scripts/\w+\.(?:py|sh)", text):

@@ -30,10 +30,10 @@ class Encoder:
         stop_tokens: Collection[int],
         thinking: bool | None,
         max_length: int,
-        vocabulary: int,
+        vocab_size: int,
     ) -> None:
         self.tokenizer, self.template = tokenizer, Template(tokenizer, thinking)
-        self.max_length, self._vocabulary = max_length, vocabulary
+        self.max_length, self.vocab_size = max_length, vocab_size
         self._stops = {token: tokenizer.convert_ids_to_tokens(token) for token in stop_tokens}
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._identity = self._backend.to_str() if self._backend else tokenizer.get_vocab()
@@ -91,9 +91,9 @@ class Encoder:
         else:
             whole = [_Growing(*example)]
         if not all(
-            0 <= min(d.tokens) <= max(d.tokens) < self._vocabulary for d in whole if d.tokens
+            0 <= min(d.tokens) <= max(d.tokens) < self.vocab_size for d in whole if d.tokens
         ):
-            raise BadRow("bad_tokens", f"a token lies outside the target's {self._vocabulary:,}")
+            raise BadRow("bad_tokens", f"a token lies outside the target's {self.vocab_size:,}")
 
         limit = self.max_length
         truncated = any(len(document.tokens) > limit for document in whole)

@@ -2,14 +2,12 @@
 
 import collections
 import contextlib
-import dataclasses
 from pathlib import Path
 from typing import Any
 
-from dflash_jax.console import log, progress
 from dflash_jax.data import store
 from dflash_jax.data.chats import example_of
-from dflash_jax.data.encoder import Document, Encoder
+from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import Dataset
 from dflash_jax.data.store import COUNTS, TokenStore
@@ -17,6 +15,8 @@ from dflash_jax.data.tally import Skipped
 from dflash_jax.data.workers import encode_rows
 from dflash_jax.errors import UserError
 from dflash_jax.files import digest, read_json, recover_folder, replacing_folder, write_json
+from dflash_jax.frontend import progress
+from dflash_jax.logs import log
 
 
 def fingerprint_of(data: Dataset, encoder: Encoder) -> str:
@@ -68,22 +68,6 @@ def _nothing_to_learn(data: Dataset, skipped: Skipped) -> UserError:
     if [reason for reason, _ in skipped.counts.most_common(1)] == ["no_answer"]:
         advice = "For bare prompts, `dflash-jax generate` has the target write the answers."
     return UserError(f"{data} has no supervised token ({str(skipped) or 'it is empty'}). {advice}")
-
-
-def sample_documents(
-    data: Dataset, encoder: Encoder, rows: int = 500
-) -> tuple[list[Document], float]:
-    """The documents of some rows from all over the data, and the share of it that they are."""
-    count = data.count()
-    documents, skipped = [], Skipped()
-    for _, row in dataclasses.replace(data, max_rows=min(rows, count)).rows():
-        try:
-            documents += encoder.documents(example_of(row.parse()))[0]
-        except BadRow as bad:
-            skipped.counts[bad.reason] += 1
-    if not documents:
-        raise _nothing_to_learn(data, skipped)
-    return documents, min(rows, count) / count
 
 
 def read_prompts(data: Dataset, encoder: Encoder, count: int | None) -> list[list[int]]:

@@ -5,15 +5,14 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from dflash_jax.data import rows
 from dflash_jax.data.rows import Row
 from dflash_jax.errors import UserError, first_line
-
-Advance = Callable[[float], None]
+from dflash_jax.frontend import Advance
 
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _PARQUET, _ARROW = b"PAR1", b"\xff\xff\xff\xff"
@@ -50,15 +49,15 @@ def _table_rows(file: IO[bytes], magic: bytes, path: Path) -> Iterator[Row]:
         batches = pyarrow.ipc.open_stream(file)
     records = (record for batch in batches for record in batch.to_pylist())
     for number, record in enumerate(records, 1):
-        text = json.dumps(_without_nulls(record), ensure_ascii=False, default=lambda _: None)
+        text = json.dumps(without_nulls(record), ensure_ascii=False, default=lambda _: None)
         yield Row(f"{path}:{number}", text)
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """A table gives every record all the keys that any record has."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _text_rows(file: Any, magic: bytes, path: Path) -> Iterator[Row]:

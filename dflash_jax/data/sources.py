@@ -9,24 +9,54 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from dflash_jax.console import log
-from dflash_jax.data.readers import Advance, read_rows
+from dflash_jax.data.readers import read_rows
 from dflash_jax.data.rows import Row
 from dflash_jax.errors import UserError, did_you_mean, first_line
 from dflash_jax.files import digest
+from dflash_jax.frontend import Advance
+from dflash_jax.logs import log
 
 _DATA_FILE = re.compile(r"\.((jsonl?|ndjson)(\.(gz|zstd?))?|parquet|arrow)$", re.IGNORECASE)
 _NOT_ROWS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))??(?::([\w.-]+))?")
 
 
+class Source(Protocol):
+    """Files, or rows in memory."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int:
+        """What the amounts that `rows` passes to `advance` add up to."""
+
+    @property
+    def hashes(self) -> list[str]: ...
+
+    def rows(self, advance: Advance) -> Iterator[Row]: ...
+
+
 @dataclasses.dataclass(frozen=True)
-class Source:
+class Files:
     name: str  # as a run stores it: an absolute path or glob, or a hub id
-    files: tuple[Path, ...]
+    paths: tuple[Path, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
+    @property
+    def hashes(self) -> list[str]:
+        return [_hash(path) for path in self.paths]
+
+    def rows(self, advance: Advance) -> Iterator[Row]:
+        for path in self.paths:
+            yield from read_rows(path, advance)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +77,11 @@ class Dataset:
 
     @property
     def size(self) -> int:
-        return sum(path.stat().st_size for source in self.sources for path in source.files)
+        return sum(source.size for source in self.sources)
 
     def content_hash(self) -> str:
         """Blind to where the files lie. For one whole file it is that file's SHA-256."""
-        hashes = [[_hash(path) for path in source.files] for source in self.sources]
+        hashes = [source.hashes for source in self.sources]
         if self.max_rows:
             return digest(hashes, self.max_rows, self.seed)
         return hashes[0][0] if sum(map(len, hashes)) == 1 else digest(hashes)
@@ -73,8 +103,7 @@ class Dataset:
 
     def _all_rows(self, advance: Advance) -> Iterator[tuple[int, Row]]:
         for number, source in enumerate(self.sources):
-            for path in source.files:
-                yield from ((number, row) for row in read_rows(path, advance))
+            yield from ((number, row) for row in source.rows(advance))
 
 
 def _hash(path: Path) -> str:
@@ -106,17 +135,17 @@ def _local_files(name: str) -> list[Path]:
     return sorted(set(files))
 
 
-def _find_source(key: str, name: str) -> Source:
+def _find_source(key: str, name: str) -> Files:
     path = os.path.abspath(os.path.expanduser(name))
     if name and (files := _local_files(name)):
-        return Source(path, tuple(files))
+        return Files(path, tuple(files))
     if name and os.path.isdir(path):
         raise UserError(f"{key}: the folder {name} holds no JSON, JSONL, Parquet or Arrow file.")
     if os.path.exists(path):
         raise UserError(f"{key}: {name!r} is no regular file. Data is read twice; save it first.")
     folder = os.path.dirname(path)
     if (hub := _HUB_ID.fullmatch(name)) and not (_DATA_FILE.search(name) or os.path.isdir(folder)):
-        return Source(name, _download(key, *hub.groups()))
+        return Files(name, _download(key, *hub.groups()))
     near = glob.glob(os.path.join(glob.escape(os.path.dirname(name)), "*.json*"))[:20]
     raise UserError(f"{key}: no file {name}. {did_you_mean(name, near) if near else ''}".strip())
 

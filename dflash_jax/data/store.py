@@ -82,6 +82,10 @@ class TokenStore:
             held_out.append(tokens[: prompt_length(supervised)].tolist())
         return np.flatnonzero(~np.isin(self.groups, groups[:prompts])), held_out
 
+    def by_source(self, documents: Int[np.ndarray, " documents"]) -> list[np.ndarray]:
+        """Ascending documents, divided among their sources."""
+        return np.split(documents, np.searchsorted(documents, np.cumsum(self.sources)[:-1]))
+
     def token_counts(
         self, vocabulary: int, documents: Int[np.ndarray, " documents"] | None = None
     ) -> Int[np.ndarray, " V"]:

@@ -3,9 +3,9 @@
 import collections
 import dataclasses
 
-from dflash_jax.console import log
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import UserError
+from dflash_jax.logs import log
 
 _SHOWN = 5
 _ALWAYS_TOLERATED = 10

@@ -9,8 +9,6 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from transformers.utils.chat_template_utils import _compile_jinja_template
-
 from dflash_jax.data.chats import Chat, Message, quoted_arguments
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import first_line
@@ -55,12 +53,7 @@ class Template:
         self._has_think_tags = any(tag in str(tokenizer.chat_template) for tag in _THINK)
         # DeepSeek's templates have another name for the switch.
         alias = {} if thinking is None else {"thinking": thinking}
-        self._variables = {
-            **tokenizer.special_tokens_map,
-            "documents": None,
-            **self.options,
-            **alias,
-        }
+        self._variables = self.options | alias
 
     def prompt(self, chat: Chat) -> str:
         """What serving would give the model after these messages."""
@@ -158,10 +151,14 @@ class Template:
 
     def _render(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> str:
         try:
-            # What `apply_chat_template` does, without checks that cost as much as tokenizing.
-            template = _compile_jinja_template(self._tokenizer.get_chat_template(tools=tools))
-            return template.render(
-                self._variables, messages=messages, tools=tools, add_generation_prompt=prompt
+            variables: dict[str, Any] = dict(self._variables)
+            if any(message["content"] is None for message in messages):
+                # transformers drops a message's nulls, but some templates show calls only by one.
+                own = self._tokenizer.get_chat_template(tools=tools)
+                variables["chat_template"] = "{% set messages = with_nulls %}\n" + own
+                variables["with_nulls"] = messages
+            return self._tokenizer.apply_chat_template(
+                messages, tools, add_generation_prompt=prompt, tokenize=False, **variables
             )
         except Exception as error:  # a template is a program and may raise anything
             raise BadRow("template", f"the template rejects it: {first_line(error)}") from None

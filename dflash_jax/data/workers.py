@@ -2,10 +2,13 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+import types
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -52,7 +55,8 @@ def encode_rows(rows: Iterable[tuple[int, Row]], encoder: Encoder) -> Iterator[E
     waiting: collections.deque[concurrent.futures.Future[Encoded]] = collections.deque()
     try:
         for batch in everything:
-            waiting.append(pool.submit(_encode_in_worker, batch))
+            with _main_module_hidden():  # workers start as they are needed
+                waiting.append(pool.submit(_encode_in_worker, batch))
             if len(waiting) > 4 * workers:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
@@ -62,6 +66,16 @@ def encode_rows(rows: Iterable[tuple[int, Row]], encoder: Encoder) -> Iterator[E
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """A new worker would import the caller's script, and so run it again if it has no guard."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _batches(rows: Iterable[tuple[int, Row]]) -> Iterator[Batch]:

@@ -1,19 +1,32 @@
-"""The pieces of a Qwen3 layer. Weights have torch's names and its [out, in] layout."""
+"""The pieces of a Qwen3 layer. Weights have torch's names and its [out, in] layout.
+
+A module declares each weight's shape and initialiser, and holds no values until `weights.py` gives
+it some: fresh ones, or a stored drafter's.
+"""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.nn.initializers import ones, zeros
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from dflash_jax.kernels import fp8
-from dflash_jax.kernels.attention import Backend
+from dflash_jax.kernels.interface import Kernels
+from dflash_jax.kernels.norm import Rotation
 from dflash_jax.kernels.products import einsum
-from dflash_jax.kernels.rowwise import Rotation, add_norm, norm_rotate
+
+Initializer = Callable[[PRNGKeyArray, tuple[int, ...]], Array]
 
 
-def initial_weight(shape: tuple[int, ...], key: PRNGKeyArray) -> Float[Array, "..."]:
-    """Qwen3's initialisation: small normal matrices and unit norm weights."""
-    return 0.02 * jax.random.normal(key, shape) if len(shape) == 2 else jnp.ones(shape)
+def small_normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    """Qwen3's initialisation of a matrix."""
+    return 0.02 * jax.random.normal(key, shape)
+
+
+def declare(shape: tuple[int, ...], initializer: Initializer = small_normal) -> nnx.Param:
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), initializer=initializer)
 
 
 def lookup(table: Float[Array, "V n"], tokens: Int[Array, "*shape"]) -> Float[Array, "*shape n"]:
@@ -22,47 +35,60 @@ def lookup(table: Float[Array, "V n"], tokens: Int[Array, "*shape"]) -> Float[Ar
 
 
 class Linear(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, bias: bool = False) -> None:
-        self.weight = nnx.Param(initial_weight((outputs, inputs), rngs.params()))
-        self.bias = nnx.data(nnx.Param(jnp.zeros(outputs)) if bias else None)
-        self.quantized: fp8.Quantized | None = nnx.data(None)
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernels: Kernels,
+        bias: bool = False,
+        initializer: Initializer = small_normal,
+    ) -> None:
+        self.weight = declare((outputs, inputs), initializer)
+        self.bias = nnx.data(declare((outputs,), zeros) if bias else None)
+        self.quantized: fp8.Quantized | None = nnx.data(None)  # the weight, in a step in fp8
+        self.kernels = kernels
 
     def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
         rows = x.reshape(-1, x.shape[-1])
         if self.quantized is None:
             out = einsum("ri,oi->ro", rows, self.weight[...])
         else:
-            out = fp8.linear(rows, self.weight[...], self.quantized)
+            out = fp8.linear(self.kernels, rows, self.weight[...], self.quantized)
         out = out if self.bias is None else out + self.bias[...]
         return out.reshape(*x.shape[:-1], -1)
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, size: int, eps: float) -> None:
-        self.weight = nnx.Param(jnp.ones(size))
-        self.eps = eps
+    def __init__(self, size: int, eps: float, kernels: Kernels) -> None:
+        self.weight = declare((size,), ones)
+        self.eps, self.kernels = eps, kernels
 
-    def __call__(
-        self, x: Float[Array, "... H"], update: Float[Array, "... H"] | None, backend: Backend
+    def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
+        return self.of_sum(x, None)[1]
+
+    def of_sum(
+        self, x: Float[Array, "... H"], update: Float[Array, "... H"] | None
     ) -> tuple[Float[Array, "... H"], Float[Array, "... H"]]:
-        """x + update, and its norm. One kernel does both, so a sublayer's output waits for it."""
-        return add_norm(x, update, self.weight[...], self.eps, backend)
+        """x + update, and its norm."""
+        return self.kernels.add_norm(x, update, self.weight[...], self.eps)
 
-    def rotated(
-        self, x: Float[Array, "... heads D"], rotation: Rotation, backend: Backend
+    def then_rotate(
+        self, x: Float[Array, "... heads D"], rotation: Rotation
     ) -> Float[Array, "... heads D"]:
-        return norm_rotate(x, self.weight[...], rotation, self.eps, backend)
+        """The norm of each head, then RoPE."""
+        return self.kernels.norm_rotate(x, self.weight[...], rotation, self.eps)
 
 
 class MLP(nnx.Module):
-    def __init__(self, size: int, width: int, rngs: nnx.Rngs) -> None:
-        self.gate_proj = Linear(size, width, rngs)
-        self.up_proj = Linear(size, width, rngs)
-        self.down_proj = Linear(width, size, rngs)
+    def __init__(self, size: int, width: int, kernels: Kernels) -> None:
+        self.gate_proj = Linear(size, width, kernels)
+        self.up_proj = Linear(size, width, kernels)
+        self.down_proj = Linear(width, size, kernels)
+        self.kernels = kernels
 
     def __call__(self, x: Float[Array, "... H"]) -> Float[Array, "... H"]:
         parts = self.gate_proj, self.up_proj, self.down_proj
         if quantized := [part.quantized for part in parts if part.quantized is not None]:
-            weights = [part.weight[...] for part in parts]
-            return fp8.swiglu(x.reshape(-1, x.shape[-1]), weights, quantized).reshape(x.shape)
+            rows, weights = x.reshape(-1, x.shape[-1]), [part.weight[...] for part in parts]
+            return fp8.swiglu(self.kernels, rows, weights, quantized).reshape(x.shape)
         return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))

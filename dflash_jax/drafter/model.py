@@ -1,11 +1,12 @@
-"""The DFlash drafter: Qwen3 layers whose queries are blocks and whose context is the target's.
+"""The DFlash drafter (arXiv 2602.06036): Qwen3 layers that denoise a block in one pass.
 
-Axis letters are listed in `kernels/layout.py`.
+The target's features become a context. Each layer's queries are the block's slots, and its keys and
+values are those of the context and of the block. Axis letters are listed in `kernels/layout.py`.
+`Residual`, `SharedMask` and `OutputSlots` only save work; `shortcuts/` explains them.
 """
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,54 +15,37 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from dflash_jax.drafter.layers import MLP, Linear, RMSNorm
 from dflash_jax.drafter.rope import frequencies
+from dflash_jax.drafter.shortcuts.residual import Residual
+from dflash_jax.drafter.shortcuts.shared_mask import Blocks, SharedMask, each_slot
+from dflash_jax.drafter.shortcuts.skipped_slot import OutputSlots, output_slots
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.errors import UserError
-from dflash_jax.kernels.attention import Backend, attention
+from dflash_jax.kernels.interface import Kernels
 from dflash_jax.kernels.layout import BlockLayout
-from dflash_jax.kernels.rowwise import Rotation
-
-
-class MaskedBlocks(NamedTuple):
-    """Blocks that are an anchor followed by copies of one mask row, with that row stored once."""
-
-    rows: Float[Array, "A+1 H"]  # the anchors, then the mask
-
-
-Blocks = Float[Array, "A B H"] | MaskedBlocks
-
-
-def _each_slot(function: Callable[[Array], Array], blocks: Blocks, size: int) -> Array:
-    """A row-wise function of every slot, computed once for slots that are known to be equal."""
-    if not isinstance(blocks, MaskedBlocks):
-        return function(blocks)
-    rows = function(blocks.rows)
-    wide = rows.astype(jnp.float32)  # so that the mask's gradient is summed in float32
-    is_anchor = jnp.arange(size)[:, None] == 0
-    return jnp.where(is_anchor, wide[:-1, None], wide[-1]).astype(rows.dtype)
+from dflash_jax.kernels.norm import Rotation
 
 
 class Context(NamedTuple):
     """What all layers share."""
 
     states: Float[Array, "T H"]
-    rotation: Rotation  # at the context's positions
-    block_rotation: Rotation  # at each block's
+    rotation: Rotation  # RoPE at the context's positions
+    block_rotation: Rotation  # and at each block's
 
 
 class Attention(nnx.Module):
-    def __init__(self, spec: DrafterSpec, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(Linear, rngs=rngs, bias=spec.attention_bias)
+    def __init__(self, spec: DrafterSpec, kernels: Kernels) -> None:
+        linear = functools.partial(Linear, kernels=kernels, bias=spec.attention_bias)
         self.q_proj = linear(spec.hidden_size, spec.heads * spec.head_dim)
         self.k_proj = linear(spec.hidden_size, spec.kv_heads * spec.head_dim)
         self.v_proj = linear(spec.hidden_size, spec.kv_heads * spec.head_dim)
         self.o_proj = linear(spec.heads * spec.head_dim, spec.hidden_size)
-        self.q_norm = RMSNorm(spec.head_dim, spec.norm_eps)
-        self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps)
-        self.head_dim = spec.head_dim
-        self.observer: Callable[..., None] | None = None  # is shown queries, keys and their ranges
+        self.q_norm = RMSNorm(spec.head_dim, spec.norm_eps, kernels)
+        self.k_norm = RMSNorm(spec.head_dim, spec.norm_eps, kernels)
+        self.head_dim, self.attend = spec.head_dim, kernels.attention
 
     def __call__(
-        self, x: Blocks, context: Context, layout: BlockLayout, first_slot: int, backend: Backend
+        self, x: Blocks, context: Context, layout: BlockLayout, outputs: OutputSlots
     ) -> Float[Array, "A slots H"]:
         def heads(y: Array) -> Array:
             return y.reshape(*y.shape[:-1], -1, self.head_dim)
@@ -69,74 +53,59 @@ class Attention(nnx.Module):
         def rows(y: Array) -> Array:
             return y.reshape(-1, *y.shape[-2:])
 
-        def every_slot(projection: Linear) -> Array:
-            return heads(_each_slot(projection, x, layout.block_size))
-
-        if isinstance(x, MaskedBlocks):
-            q = every_slot(self.q_proj)[:, first_slot:]
-        else:
-            q = heads(self.q_proj(x[:, first_slot:]))
-        query_rotation = Rotation(*(part[:, first_slot:] for part in context.block_rotation))
-        q = self.q_norm.rotated(q, query_rotation, backend)
-        k = (
-            self.k_norm.rotated(heads(self.k_proj(context.states)), context.rotation, backend),
-            rows(self.k_norm.rotated(every_slot(self.k_proj), context.block_rotation, backend)),
+        q = heads(outputs.project(self.q_proj, x))
+        k_block, v_block = heads(each_slot(self.k_proj, x)), heads(each_slot(self.v_proj, x))
+        k_context, v_context = (
+            heads(self.k_proj(context.states)),
+            heads(self.v_proj(context.states)),
         )
-        v = heads(self.v_proj(context.states)), rows(every_slot(self.v_proj))
-        ranges = layout._ranges(first_slot)
-        if self.observer:
-            self.observer(rows(q), k, ranges)
-        out = attention(rows(q), k, v, ranges, backend)
+
+        q = self.q_norm.then_rotate(q, outputs.of(context.block_rotation))
+        k_block = self.k_norm.then_rotate(k_block, context.block_rotation)
+        k_context = self.k_norm.then_rotate(k_context, context.rotation)
+
+        keys, values = (k_context, rows(k_block)), (v_context, rows(v_block))
+        out = self.attend(rows(q), keys, values, layout._ranges(outputs.first))
         return self.o_proj(out.reshape(*q.shape[:2], -1))
 
 
 class Layer(nnx.Module):
-    def __init__(self, spec: DrafterSpec, rngs: nnx.Rngs) -> None:
-        self.input_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps)
-        self.self_attn = Attention(spec, rngs)
-        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps)
-        self.mlp = MLP(spec.hidden_size, spec.intermediate_size, rngs)
-        self.attention_conv = nnx.data(spec.variant.wrapper(spec, rngs))
-        self.mlp_conv = nnx.data(spec.variant.wrapper(spec, rngs))
+    def __init__(self, spec: DrafterSpec, kernels: Kernels) -> None:
+        self.input_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps, kernels)
+        self.self_attn = Attention(spec, kernels)
+        self.post_attention_layernorm = RMSNorm(spec.hidden_size, spec.norm_eps, kernels)
+        self.mlp = MLP(spec.hidden_size, spec.intermediate_size, kernels)
+        # DFlash 2 puts convolutions around each sublayer. In other kinds these just call it.
+        self.attention_conv = spec.variant.wrapper(spec.hidden_size, kernels)
+        self.mlp_conv = spec.variant.wrapper(spec.hidden_size, kernels)
 
     def __call__(
         self,
-        x: Blocks,
-        update: Float[Array, "A B H"] | None,
+        stream: Residual | SharedMask,
         context: Context,
         layout: BlockLayout,
-        first_slot: int,
-        backend: Backend,
-    ) -> tuple[Float[Array, "A slots H"], Float[Array, "A slots H"]]:
-        """The residual stream comes and goes as two terms, x + update.
-
-        Slots before `first_slot` serve as keys and values, and get no output.
-        """
-
-        def attend(y: Blocks) -> Array:
-            return self.self_attn(y, context, layout, first_slot, backend)
-
-        normed: Blocks
-        if isinstance(x, MaskedBlocks):
-            normed = MaskedBlocks(self.input_layernorm(x.rows, None, backend)[1])
-            x = _each_slot(lambda rows: rows, x, layout.block_size)
-        else:
-            x, normed = self.input_layernorm(x, update, backend)
-        attended = self.attention_conv(attend, normed) if self.attention_conv else attend(normed)
-        x, normed = self.post_attention_layernorm(x[:, first_slot:], attended, backend)
-        return x, self.mlp_conv(self.mlp, normed) if self.mlp_conv else self.mlp(normed)
+        outputs: OutputSlots,
+    ) -> Residual:
+        attention = functools.partial(
+            self.self_attn, context=context, layout=layout, outputs=outputs
+        )
+        stream, x = stream.through(self.input_layernorm)
+        stream = outputs.of(stream) + self.attention_conv(attention, x)
+        stream, x = stream.through(self.post_attention_layernorm)
+        return stream + self.mlp_conv(self.mlp, x)
 
 
 class Drafter(nnx.Module):
     """A DFlash drafter. The embedding and the head are the target's and are not part of it."""
 
-    def __init__(self, spec: DrafterSpec, rngs: nnx.Rngs) -> None:
-        self.spec = spec
-        self.fc = Linear(spec.feature_size, spec.hidden_size, rngs)
-        self.hidden_norm = RMSNorm(spec.hidden_size, spec.norm_eps)
-        self.layers = nnx.List([Layer(spec, rngs) for _ in spec.windows])
-        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps)
-        for name, module in spec.variant.heads(spec, rngs).items():
+    def __init__(self, spec: DrafterSpec, kernels: Kernels) -> None:
+        self.spec, self.kernels = spec, kernels
+        self.fc = Linear(spec.feature_size, spec.hidden_size, kernels)
+        self.hidden_norm = RMSNorm(spec.hidden_size, spec.norm_eps, kernels)
+        self.layers = nnx.List([Layer(spec, kernels) for _ in spec.windows])
+        self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, kernels)
+        heads = spec.variant.heads(spec.hidden_size, spec.vocab_size, spec.vocabulary, kernels)
+        for name, module in heads.items():
             setattr(self, name, module)
 
     def __call__(
@@ -147,29 +116,34 @@ class Drafter(nnx.Module):
         blocks: Blocks,
         *,
         first_slot: int = 0,
-        backend: Backend = "xla",
         remat: bool = False,
     ) -> Float[Array, "A slots H"]:
-        """Final-normed states from `first_slot` on. `positions` restart in each document."""
+        """Final-normed states of the slots from `first_slot` on.
+
+        Args:
+            features: the target's tapped states of a pack.
+            positions: of its tokens; they restart in each document.
+            anchors: where in the pack each block starts.
+            blocks: each block's embeddings: its anchor's, then the mask token's.
+            remat: recompute each layer in the backward pass.
+        """
         spec = self.spec
-        block_positions = positions.at[anchors].get(mode="clip")[:, None]
-        rope = frequencies(spec.head_dim, spec.rope_theta, spec.rope_scaling)
+        angles, gain = frequencies(spec.head_dim, spec.rope_theta, spec.rope_scaling)
+        starts = positions.at[anchors].get(mode="clip")[:, None]
         context = Context(
-            self.hidden_norm(self.fc(features), None, backend)[1],
-            Rotation.at(positions, *rope),
-            Rotation.at(block_positions + jnp.arange(spec.block_size), *rope),
+            states=self.hidden_norm(self.fc(features)),
+            rotation=Rotation.at(positions, angles, gain),
+            block_rotation=Rotation.at(starts + jnp.arange(spec.block_size), angles, gain),
         )
-        # A convolution mixes neighbouring slots, so then none may be shared or left out.
-        rowwise = self.layers[0].attention_conv is None
-        x = blocks if rowwise else _each_slot(lambda rows: rows, blocks, spec.block_size)
-        update = None
-        for layer, window in zip(self.layers, spec.windows, strict=True):
+
+        stream: Any = blocks if isinstance(blocks, SharedMask) else Residual(blocks)
+        run = jax.checkpoint(Layer.__call__) if remat else Layer.__call__
+        slots = output_slots(spec, first_slot)
+        for layer, window, outputs in zip(self.layers, spec.windows, slots, strict=True):
             layout = BlockLayout._of_pack(anchors, positions, spec.block_size, window, spec.causal)
-            skip = first_slot if rowwise and layer is self.layers[-1] else 0
-            run = functools.partial(Layer.__call__, first_slot=skip, backend=backend)
-            x, update = (jax.checkpoint(run) if remat else run)(layer, x, update, context, layout)
-        assert not isinstance(x, MaskedBlocks)
-        return self.norm(x, update, backend)[1][:, first_slot - skip :]
+            stream = run(layer, stream, context, layout, outputs)
+        _, states = stream.through(self.norm)
+        return states[:, first_slot - spec.block_size :]
 
     def draft_block(
         self, features: Float[ArrayLike, "T F"], block: Float[ArrayLike, "B H"]

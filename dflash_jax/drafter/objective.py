@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from dflash_jax.drafter.anchors import Labels
-from dflash_jax.drafter.model import Drafter, MaskedBlocks
+from dflash_jax.drafter.model import Drafter
 from dflash_jax.drafter.scoring import Scorer
+from dflash_jax.drafter.shortcuts.shared_mask import SharedMask
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.subset import Subset
-from dflash_jax.kernels.attention import Backend
-from dflash_jax.kernels.distillation import make_teacher
-from dflash_jax.kernels.vocabulary import Head, Squash, greedy_tokens
+from dflash_jax.kernels.loss.distillation import make_teacher
+from dflash_jax.kernels.loss.head import Head, LogitTransform, greedy_tokens
 
 _DPACE_FLOOR = 0.5
 
@@ -34,7 +34,7 @@ class Objective:
     weighting: str = "decay"  # or "dpace"
     gamma: float = 7.0
     vocabulary: Subset = Subset()  # the tokens that the softmax runs over
-    teacher_squash: Squash = Squash()
+    teacher_transform: LogitTransform = LogitTransform()
 
     def reads_teacher(self, spec: DrafterSpec) -> bool:
         """Whether the features must end with the target's final state."""
@@ -76,16 +76,19 @@ def draft_states(
     tokens: Int[Array, " T"],
     positions: Int[Array, " T"],
     anchors: Int[Array, " A"],
-    backend: Backend,
     remat: bool = False,
 ) -> Float[Array, "A S H"]:
     """The states from which the S tokens after each anchor are predicted."""
     spec, dtype = drafter.spec, drafter.fc.weight.dtype
     ids = jnp.append(tokens.at[anchors].get(mode="clip"), spec.mask_token_id)
-    blocks = MaskedBlocks((embedding[ids] * spec.embedding_scale).astype(dtype))
-    features, first = features[:, : spec.feature_size].astype(dtype), spec.variant.first_slot
+    shared = SharedMask((embedding[ids] * spec.embedding_scale).astype(dtype), spec.block_size)
     return drafter(
-        features, positions, anchors, blocks, first_slot=first, backend=backend, remat=remat
+        features[:, : spec.feature_size].astype(dtype),
+        positions,
+        anchors,
+        shared.expanded() if spec.variant.mixes_slots else shared,
+        first_slot=spec.variant.first_slot,
+        remat=remat,
     )
 
 
@@ -96,7 +99,6 @@ def block_loss(
     head: Head,
     labels: Labels,
     features: Float[Array, "T F+H"],
-    backend: Backend,
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """The weighted sum of the slots' losses, and how many slots verification would accept."""
     spec, shape = drafter.spec, labels.counted.shape
@@ -109,17 +111,17 @@ def block_loss(
     teacher = None
     if objective.distils(spec):
         assert isinstance(head, jax.Array)
-        teacher = make_teacher(final, head, objective.teacher_squash, len(at))
+        teacher = make_teacher(final, head, objective.teacher_transform, len(at))
     scorer = Scorer(
         head=head,
         vocabulary=objective.vocabulary,
-        squash=spec.squash,
+        transform=spec.logit_transform,
         labels=rows.ravel(),
         previous=labels.previous.ravel(),
         at=at,
         teacher=teacher,
         terms=dict(objective.terms),
-        backend=backend,
+        kernels=drafter.kernels,
     )
     scores = spec.variant.score(drafter, states.reshape(-1, spec.hidden_size), scorer)
 

@@ -7,35 +7,49 @@ from jaxtyping import Array, Float, Int
 
 from dflash_jax.drafter.subset import Subset
 from dflash_jax.kernels import fp8
-from dflash_jax.kernels.attention import Backend
-from dflash_jax.kernels.distillation import Teacher, distill
-from dflash_jax.kernels.vocabulary import Head, Scores, Squash, cross_entropy, with_slope
+from dflash_jax.kernels.interface import Kernels
+from dflash_jax.kernels.loss import Scores, cross_entropy, with_gradient
+from dflash_jax.kernels.loss.distillation import Teacher, distill
+from dflash_jax.kernels.loss.head import Head, LogitTransform
 
 
 @dataclasses.dataclass(frozen=True)
-class Scorer:
-    """Rows are the predicting slots of all blocks."""
+class Readout:
+    """The way from a drafter's states to the target's tokens."""
 
     head: Head  # the rows of `vocabulary`
     vocabulary: Subset
-    squash: Squash  # the drafter's own
-    labels: Int[Array, " rows"]  # rows of the head
-    previous: Int[Array, " rows"]  # the true token before each label
-    at: Int[Array, " rows"]  # its position, at which the teacher predicts the label
-    teacher: Teacher | None
-    terms: Mapping[str, float]
-    backend: Backend
+    transform: LogitTransform  # the drafter's own
 
     @property
     def matrix(self) -> Float[Array, "V H"]:
         assert not isinstance(self.head, fp8.Quantized)
         return self.head
 
+
+@dataclasses.dataclass(frozen=True)
+class Scorer(Readout):
+    """A readout with what it should give. Rows are the predicting slots of all blocks."""
+
+    labels: Int[Array, " rows"]  # rows of the head
+    previous: Int[Array, " rows"]  # the true token before each label
+    at: Int[Array, " rows"]  # its position, at which the teacher predicts the label
+    teacher: Teacher | None
+    terms: Mapping[str, float]
+    kernels: Kernels
+
     def score(self, states: Float[Array, "rows H"], top: int = 0) -> Scores:
-        if set(self.terms) == {"ce"} and self.squash == Squash():
-            scores = with_slope(
-                lambda x: cross_entropy(x, self.head, self.labels, self.backend, top), states
+        """Each row's loss, and if `top` is given that many of its likeliest tokens."""
+
+        def fused(x: Array) -> tuple[Scores, Array]:
+            return cross_entropy(x, self.head, self.labels, self.kernels, top)
+
+        def general(x: Array) -> tuple[Scores, Array]:
+            return distill(
+                x, self.matrix, self.transform, self.labels, self.teacher, self.at, self.terms, top
             )
+
+        if set(self.terms) == {"ce"} and self.transform == LogitTransform():
+            scores = with_gradient(fused, states)
             return scores._replace(loss=self.terms["ce"] * scores.loss)
-        taught = self.labels, self.teacher, self.at, self.terms
-        return with_slope(lambda x: distill(x, self.matrix, self.squash, *taught, top), states)
+        return with_gradient(general, states)

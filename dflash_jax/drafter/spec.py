@@ -6,7 +6,7 @@ from dflash_jax.drafter.rope import RopeScaling
 from dflash_jax.drafter.subset import Subset
 from dflash_jax.drafter.variants import DFlash
 from dflash_jax.errors import UserError
-from dflash_jax.kernels.vocabulary import Squash
+from dflash_jax.kernels.loss.head import LogitTransform
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class DrafterSpec:
     # Released drafters may have these; a new one has none of them.
     attention_bias: bool = False
     rope_scaling: RopeScaling | None = None
-    squash: Squash = Squash()
+    logit_transform: LogitTransform = LogitTransform()
 
     def __post_init__(self) -> None:
         taps = list(self.target_layers)
@@ -60,7 +60,7 @@ class DrafterSpec:
                 f"No engine serves drafter.kind={self.variant.name} with a reduced vocabulary. "
                 "Unset drafter.vocabulary."
             )
-        self.variant.check(self)
+        self.variant.check(self.hidden_size, self.vocab_size)
 
     @property
     def drafted(self) -> int:

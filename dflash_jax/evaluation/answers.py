@@ -4,26 +4,25 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from dflash_jax.console import progress
 from dflash_jax.errors import UserError
 from dflash_jax.files import check_version, digest, read_json, write_text
-from dflash_jax.target.answers import answer
-from dflash_jax.target.model import Target
+from dflash_jax.frontend import progress
+from dflash_jax.target.decoding import Sampling, answer
+from dflash_jax.target.load import Target
 
 FORMAT_VERSION = 1
 
 
 def cached_answers(
-    folder: Path,
-    target: Target,
-    prompts: Sequence[list[int]],
-    max_new_tokens: int,
-    max_length: int,
-    temperature: float = 0.0,
-    seed: int = 0,
+    folder: Path, target: Target, prompts: Sequence[list[int]], sampling: Sampling
 ) -> list[list[int]]:
-    sampling = (temperature, seed) if temperature else ()
-    limits = max_new_tokens, max_length, sorted(target.info.stop_tokens), *sampling
+    limits: list[object] = [
+        sampling.max_new_tokens,
+        sampling.max_length,
+        sorted(target.info.stop_tokens),
+    ]
+    if sampling.temperature:
+        limits += [sampling.temperature, sampling.seed]
     path = folder / f"{digest(target.fingerprint, str(target.dtype), prompts, limits)[:16]}.json"
     if path.exists():
         record = read_json(path)
@@ -32,7 +31,7 @@ def cached_answers(
             raise UserError(f"{path} is damaged. Delete it to have the answers written again.")
         return record["answers"]
     with progress("Answering prompts", len(prompts)) as advance:
-        answers = answer(target, prompts, max_new_tokens, max_length, temperature, seed, advance)
+        answers = answer(target, prompts, sampling, advance)
     folder.mkdir(parents=True, exist_ok=True)
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, "answers": answers}))
     return answers

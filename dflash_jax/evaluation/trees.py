@@ -5,6 +5,7 @@ the best N always form a tree. A round accepts a prefix of the true continuation
 prefixes outrank it. So its rank answers for every budget at once, and no tree has to be built.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,20 +13,34 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from dflash_jax.kernels.vocabulary import Squash, by_chunks, top_tokens, wide_logits
+from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.errors import UserError
+from dflash_jax.kernels.loss.head import LogitTransform, by_chunks, top_tokens, wide_logits
+
+
+def tree_budgets(asked: Sequence[int] | None) -> tuple[int, ...]:
+    return tuple(sorted(set(asked or ())))
+
+
+def check_trees(spec: DrafterSpec, budgets: Sequence[int]) -> None:
+    if budgets and not spec.variant.independent_slots:
+        raise UserError(
+            f"Draft trees need slots that are independent of each other, and {spec.variant.name}'s "
+            "depend on the token before. Leave out the tree budgets."
+        )
 
 
 def tree_ranks(
     states: Float[Array, "A S H"],
     head: Float[Array, "V H"],
-    squash: Squash,
+    transform: LogitTransform,
     labels: Int[Array, "A S"],
     budget: int,
 ) -> Int[Array, "A S"]:
     """How many prefixes outrank each true one. Exact below `budget`, else at least that."""
 
     def chunk(rows: Array, labels: Array) -> tuple[Array, Array]:
-        logits = squash(wide_logits(rows, head))
+        logits = transform(wide_logits(rows, head))
         total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
         own = jnp.take_along_axis(logits, labels[:, None], 1)
         return top_tokens(logits, min(budget, len(head)))[0] - total, own - total

@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
+import pydantic
 
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.subset import Subset
@@ -33,12 +34,23 @@ class Unreadable(UserError):
     """A checkpoint is damaged."""
 
 
+class CheckpointRecord(pydantic.BaseModel, frozen=True, strict=True):
+    """Where a run stood, and what it must be resumed with."""
+
+    step: int
+    skipped_steps: int = 0
+    target: str | None = None  # the fingerprint of its weights
+    data: str | None = None  # the fingerprint of the token store
+    evaluation: str | None = None  # of the prompts and limit by which the best drafter is chosen
+    wandb_id: str | None = None
+
+
 def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdigit())
 
 
 def begin_checkpoint(
-    path: Path, spec: DrafterSpec, arrays: dict[str, Any], record: dict[str, Any]
+    path: Path, spec: DrafterSpec, arrays: dict[str, Any], record: CheckpointRecord
 ) -> Callable[[], None]:
     """Start to write, and return the call that finishes. `path` appears only when it is whole.
 
@@ -71,7 +83,7 @@ def begin_checkpoint(
             if writes:
                 fields = {"format_version": FORMAT_VERSION, "drafter": config_of(spec, "float32")}
                 fields["vocabulary"] = spec.vocabulary.tokens
-                write_json(partial / RECORD, fields | record)
+                write_json(partial / RECORD, fields | record.model_dump())
                 partial.rename(path)
 
     with explained():
@@ -81,34 +93,32 @@ def begin_checkpoint(
     return finish
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> tuple[DrafterSpec, CheckpointRecord]:
     try:
-        record = read_json(path / RECORD)
+        fields = read_json(path / RECORD)
     except UserError as error:
         raise Unreadable(str(error)) from None
-    check_version(record.get("format_version"), FORMAT_VERSION, path)
-    return record
+    check_version(fields.get("format_version"), FORMAT_VERSION, path)
+    try:
+        record = CheckpointRecord.model_validate(fields)
+        drafter, tokens = dict(fields["drafter"]), tuple(fields.get("vocabulary") or ())
+    except (KeyError, TypeError, ValueError):
+        raise Unreadable(f"{path / RECORD} is damaged.") from None
+    spec = spec_of(drafter, str(path / RECORD))
+    return dataclasses.replace(spec, vocabulary=Subset(tokens or None)), record
 
 
 def stored_spec(folder: Path) -> DrafterSpec:
     """The drafter that the checkpoints in `folder` share."""
     for step in reversed(saved_steps(folder)):
         with contextlib.suppress(Unreadable):
-            return _spec(folder / str(step))
+            return read_record(folder / str(step))[0]
     raise UserError(f"No checkpoint in {folder} can be read. Name another --out.")
-
-
-def _spec(path: Path) -> DrafterSpec:
-    record = read_record(path)
-    if not isinstance(record.get("drafter"), dict) or type(record.get("step")) is not int:
-        raise Unreadable(f"{path / RECORD} is damaged.")
-    spec, tokens = spec_of(record["drafter"], str(path / RECORD)), record.get("vocabulary")
-    return dataclasses.replace(spec, vocabulary=Subset(tokens and tuple(tokens)))
 
 
 def read_checkpoint(path: Path, parts: Sequence[str]) -> tuple[DrafterSpec, dict[str, Any]]:
     """The drafter's spec and the named parts, as numpy arrays."""
-    spec = _spec(path)
+    spec, _ = read_record(path)
     try:
         arrays = ocp.load_checkpointables(path.absolute(), dict.fromkeys(parts))
     except Exception as error:  # Orbax and tensorstore raise many kinds
@@ -118,6 +128,7 @@ def read_checkpoint(path: Path, parts: Sequence[str]) -> tuple[DrafterSpec, dict
 
 
 def prune(folder: Path, newest: int, best: int | None) -> None:
+    """Delete all checkpoints but the `newest` and that of the step `best`."""
     for step in saved_steps(folder)[:-newest]:
         if step != best:
             # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.

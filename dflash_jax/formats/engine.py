@@ -27,36 +27,36 @@ HostWeights = dict[str, np.ndarray]
 class Stored(NamedTuple):
     spec: DrafterSpec
     weights: HostWeights
-    shipped: HostWeights  # copies of the target's embedding or head that come with the drafter
+    target_rows: HostWeights  # copies of the target's embedding or head that come with the drafter
 
     @property
     def dtype(self) -> np.dtype:
         return self.weights["fc.weight"].dtype
 
 
-def shipped_rows(spec: DrafterSpec, dtype: Any, embedding: Any, head: Any) -> HostWeights:
+def target_rows_for(spec: DrafterSpec, dtype: Any, embedding: Any, head: Any) -> HostWeights:
     """What an export must carry of the target's matrices.
 
     vLLM takes the target's embedding unscaled unless the drafter has its own, and a reduced
     vocabulary needs its rows of the head.
     """
-    shipped = {}
+    target_rows = {}
     if spec.embedding_scale != 1:
-        shipped[EMBEDDING] = (np.asarray(embedding, np.float32) * spec.embedding_scale).astype(
+        target_rows[EMBEDDING] = (np.asarray(embedding, np.float32) * spec.embedding_scale).astype(
             dtype
         )
     if spec.vocabulary.tokens:
-        shipped[HEAD] = np.asarray(spec.vocabulary.rows_of(head)).astype(dtype)
-    return shipped
+        target_rows[HEAD] = np.asarray(spec.vocabulary.rows_of(head)).astype(dtype)
+    return target_rows
 
 
-def lacks_shipped(stored: Stored) -> bool:
+def lacks_target_rows(stored: Stored) -> bool:
     needed = {EMBEDDING: stored.spec.embedding_scale != 1, HEAD: stored.spec.vocabulary.tokens}
-    return any(wanted and name not in stored.shipped for name, wanted in needed.items())
+    return any(wanted and name not in stored.target_rows for name, wanted in needed.items())
 
 
 def check_weights(stored: Stored, source: Path) -> None:
-    spec, weights, shipped = stored
+    spec, weights, target_rows = stored
     shapes = weight_shapes(spec)
     if missing := sorted(shapes.keys() - weights.keys()):
         raise UserError(f"{source} lacks the tensor {missing[0]} ({len(missing)} in all).")
@@ -65,8 +65,8 @@ def check_weights(stored: Stored, source: Path) -> None:
             f"{source} has a tensor {extra[0]} that a {spec.variant.name} drafter does not."
         )
     rows = {EMBEDDING: spec.vocab_size, HEAD: spec.vocabulary.size(spec.vocab_size)}
-    shapes |= {name: (rows[name], spec.hidden_size) for name in shipped}
-    for name, weight in (weights | shipped).items():
+    shapes |= {name: (rows[name], spec.hidden_size) for name in target_rows}
+    for name, weight in (weights | target_rows).items():
         if weight.shape != shapes[name]:
             raise UserError(
                 f"{source}: {name} has shape {weight.shape}; its config implies {shapes[name]}."
@@ -80,7 +80,7 @@ def write_export(folder: Path, stored: Stored, notes: Mapping[str, Any]) -> None
     check_weights(stored, folder)
     spec = stored.spec
     tensors = {
-        name: np.ascontiguousarray(w) for name, w in (stored.weights | stored.shipped).items()
+        name: np.ascontiguousarray(w) for name, w in (stored.weights | stored.target_rows).items()
     }
     if tokens := spec.vocabulary.tokens:
         tensors["d2t"] = np.array(tokens, np.int64) - np.arange(len(tokens))
@@ -113,8 +113,8 @@ def read_export(folder: Path) -> Stored:
     offsets = tensors.pop("d2t", None)
     if offsets is not None or config.get("draft_vocab_size") not in (None, spec.vocab_size):
         spec = dataclasses.replace(spec, vocabulary=_vocabulary(offsets, spec.vocab_size, folder))
-    shipped = {name: tensors.pop(name) for name in (EMBEDDING, HEAD) if name in tensors}
-    check_weights(stored := Stored(spec, tensors, shipped), folder)
+    target_rows = {name: tensors.pop(name) for name in (EMBEDDING, HEAD) if name in tensors}
+    check_weights(stored := Stored(spec, tensors, target_rows), folder)
     return stored
 
 

@@ -13,7 +13,7 @@ from dflash_jax.drafter.spec import DrafterSpec, default_taps
 from dflash_jax.drafter.variants import VARIANTS, DFlash
 from dflash_jax.errors import UserError
 from dflash_jax.formats.speculators import from_speculators
-from dflash_jax.kernels.vocabulary import Squash
+from dflash_jax.kernels.loss.head import LogitTransform
 
 _TINY = math.ulp(0)
 
@@ -44,10 +44,10 @@ def config_of(spec: DrafterSpec, dtype: str) -> dict[str, Any]:
     }
     if spec.embedding_scale != 1:
         dflash["input_embedding_scale"] = spec.embedding_scale
-    if spec.squash.scale != 1:
-        dflash["output_multiplier"] = spec.squash.scale
-    if spec.squash.cap:
-        dflash["final_logit_softcapping"] = spec.squash.cap
+    if spec.logit_transform.scale != 1:
+        dflash["output_multiplier"] = spec.logit_transform.scale
+    if spec.logit_transform.cap:
+        dflash["final_logit_softcapping"] = spec.logit_transform.cap
     scaling = dataclasses.asdict(spec.rope_scaling) if spec.rope_scaling else {}
     scaling = {key: value for key, value in scaling.items() if value is not None}
     config = {
@@ -192,7 +192,7 @@ def spec_of(config: dict[str, Any], source: str) -> DrafterSpec:
         "variant": _variant(read),
         "attention_bias": bool(read.optional("attention_bias", bool)),
         "rope_scaling": _rope_scaling(read),
-        "squash": Squash(
+        "logit_transform": LogitTransform(
             read.number("output_multiplier", float, 1.0, least=_TINY),
             read.number("final_logit_softcapping", float, 0.0, least=0) or None,
         ),

@@ -56,10 +56,17 @@ class BlockLayout:
         self._set(jnp.asarray(at), jnp.asarray(positions), block_size, window, causal)
 
     @classmethod
-    def _of_pack(cls, *fields: Any) -> BlockLayout:
-        """A layout of traced arrays, unchecked. Takes the arguments of `_set`."""
+    def _of_pack(
+        cls,
+        anchors: Int[Array, " A"],
+        positions: Int[Array, " T"],
+        block_size: int,
+        window: int | None,
+        causal: bool | None,
+    ) -> BlockLayout:
+        """A layout of traced arrays, unchecked. `positions` restart in each document."""
         layout = cls.__new__(cls)
-        layout._set(*fields)
+        layout._set(anchors, positions, block_size, window, causal)
         return layout
 
     def _set(

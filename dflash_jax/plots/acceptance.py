@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from dflash_jax.evaluation.summary import Summary
+from dflash_jax.evaluation.summary import Length, Summary
 from dflash_jax.plots.style import new_figure, plain, tidy
 
 
@@ -39,7 +39,7 @@ def plot_evaluation(results: Sequence[Summary]) -> Figure:
 
 
 def _lengths(axes: Any, result: Summary, shift: float, colour: str) -> None:
-    ways = {"chain": result, **result["trees"]}
+    ways: dict[str, Length] = {"chain": result, **result["trees"]}
     at = np.arange(len(ways)) + shift / 2
     axes.vlines(at, *np.transpose([way["interval"] for way in ways.values()]), colour)
     axes.plot(at, [way["accept_length"] for way in ways.values()], "o", color=colour)

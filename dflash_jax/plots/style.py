@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from dflash_jax.console import printable
+from dflash_jax.logs import printable
 
 BLUE, ORANGE, GREEN, GREY, PAPER = "#2f6db3", "#e08a1e", "#2e8b57", "#555555", "#f3f3f0"
 

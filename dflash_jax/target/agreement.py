@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from dflash_jax.console import log
-from dflash_jax.target.model import Target
+from dflash_jax.logs import log
+from dflash_jax.target.load import Target
 
 _ENOUGH = 1000  # supervised tokens
 _PER_DOCUMENT = 250

@@ -15,12 +15,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dflash_jax.console import log, progress
 from dflash_jax.data.packs import Pack, fill_packs, pack_of
 from dflash_jax.data.store import TokenStore
 from dflash_jax.errors import UserError
 from dflash_jax.files import check_version, read_json, write_json
-from dflash_jax.target.extractors import Extractor
+from dflash_jax.frontend import progress
+from dflash_jax.logs import log
+from dflash_jax.target.features import FeatureSource
 
 FORMAT_VERSION = 1
 _COMMIT_BYTES = 1 << 27
@@ -35,7 +36,7 @@ class FeatureCache:
         self._shape = len(store.tokens), self._row_bytes
         self._file = folder / "features.bin"
 
-    def fill(self, extractors: Sequence[Extractor], size: int) -> None:
+    def fill(self, sources: Sequence[FeatureSource], size: int) -> None:
         """Write what is missing. Another run that is filling the same cache is waited for."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with self._file.open("ab") as file:
@@ -46,7 +47,7 @@ class FeatureCache:
             if not done:
                 self._reserve(file.fileno(), total)
             if done < len(self._store.lengths):
-                self._write(extractors, size, done)
+                self._write(sources, size, done)
         self._rows = np.memmap(self._file, np.uint8, "r", shape=self._shape)
 
     def _documents_done(self) -> int:
@@ -71,7 +72,7 @@ class FeatureCache:
             )
         os.ftruncate(descriptor, total)
 
-    def _write(self, extractors: Sequence[Extractor], size: int, done: int) -> None:
+    def _write(self, sources: Sequence[FeatureSource], size: int, done: int) -> None:
         store = self._store
         with (
             self._file.open("r+b") as file,
@@ -81,11 +82,11 @@ class FeatureCache:
                 reach = store.offsets[done] + max(16 * size, _COMMIT_BYTES // self._row_bytes)
                 stop = int(np.searchsorted(store.offsets, reach, "right")) - 1
                 groups = fill_packs(store.lengths[done:stop].tolist(), size)
-                for first in range(0, len(groups), len(extractors)):
-                    chosen = groups[first : first + len(extractors)]
+                for first in range(0, len(groups), len(sources)):
+                    chosen = groups[first : first + len(sources)]
                     packs = [pack_of(store, [done + i for i in group], size) for group in chosen]
-                    runs = zip(extractors, packs, strict=False)
-                    for pack, features in [(p, run(p.tokens, p.positions)) for run, p in runs]:
+                    runs = zip(sources, packs, strict=False)
+                    for pack, features in [(p, source.features(p)) for source, p in runs]:
                         rows = features.cpu().view(torch.uint8).numpy()
                         for stored, packed in self._spans(pack):
                             file.seek(stored.start * self._row_bytes)

@@ -6,13 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_jax.console import log
 from dflash_jax.errors import UserError, first_line
+from dflash_jax.logs import log
 from dflash_jax.target.attention import CannotPack
-from dflash_jax.target.extractors import Bucketed, Extractor, Graphed, Packed
-from dflash_jax.target.model import Target
+from dflash_jax.target.features import Bucketed, Extractor, Graphed, Packed
+from dflash_jax.target.load import Target
 
-_PROBE = 24  # tokens per document
+_PROBE = 24  # tokens of the document that is checked
+# Tokens before it. Recurrent layers work in chunks of this many, so the document's sums are then
+# rounded in the same way whatever precedes it.
+_LEAD = 64
+# Without a leak they are then the same to the bit. The bound allows for float32's rounding in
+# products whose shapes change, and is far below one step of bf16, 4e-3.
+_LEAK_TOLERANCE = 5e-4
 
 
 def _errors(ours: Tensor, own: Tensor) -> Tensor:
@@ -26,19 +32,19 @@ class _Probe:
     def __init__(self, target: Target, taps: Sequence[int], size: int) -> None:
         self._target, self._length = target, min(_PROBE, size // 2)
         vocabulary = min(len(target.info.tokenizer), len(target.embedding))
-        self._texts = np.random.default_rng(0).integers(vocabulary, size=(3, self._length))
-        self._ids = torch.from_numpy(self._texts[:1]).to(target.device)
+        random = np.random.default_rng(0)
+        self._text = random.integers(vocabulary, size=self._length)
+        self._others = random.integers(vocabulary, size=(2, _LEAD))
+        self._ids = torch.from_numpy(self._text[None]).to(target.device)
         self._own = target.model(input_ids=self._ids, output_hidden_states=True, use_cache=False)
         own = [*self._own.hidden_states, self._own.hidden_states[-1]]
         states = [own[tap + 1][0].to(target.device) for tap in taps]
         self._features = torch.stack(states, dim=1)
         self._tolerance = 1e-3 if target.dtype == torch.float32 else 5e-2
         # Rounding adds up over the layers: by 0.012·√depth in a random 64-layer model in bf16.
-        # A real leak is several times these bounds.
         growth = (0.4 * (torch.tensor(taps, device=target.device) + 1).sqrt()).clamp(min=1)
-        exact = target.dtype == torch.float32
-        self._tolerances = self._tolerance * (1 if exact else growth)
-        self._leak_tolerances = self._tolerances / 2 if exact else self._tolerances
+        self._rounding = self._tolerance * (1 if target.dtype == torch.float32 else growth)
+        self._has_experts = any("expert" in name for name, _ in target.layers.named_parameters())
 
     @torch.no_grad()
     def check_matrices(self) -> None:
@@ -59,20 +65,32 @@ class _Probe:
                     "could not share it with a drafter. Choose another target."
                 )
 
-    def check(self, extractor: Extractor, size: int | None = None) -> None:
+    def check_packed(self, extractor: Extractor, size: int | None = None) -> None:
         """The document gives the model's own features, whichever document precedes it."""
-        length = self._length
-        size = size or 2 * length
-        behind = []
-        for other in self._texts[1:]:
-            tokens = np.resize(np.concatenate([other, self._texts[0]]), size)
-            features = extractor(tokens, np.arange(size) % length)[length : 2 * length]
-            behind.append(features.clone().view_as(self._features))
-        if not (_errors(*behind) < self._leak_tolerances).all():
+        first, second = (self._behind(other, extractor, size) for other in self._others)
+        # Experts' products take rows of both documents, and round differently as those change.
+        aligned = (size is None or size >= _LEAD + self._length) and not self._has_experts
+        exact = aligned or self._target.dtype == torch.float32
+        if not (_errors(first, second) < (_LEAK_TOLERANCE if exact else self._rounding)).all():
             raise CannotPack("a document leaks into the next")
+        self._compare(first)
+
+    def check_alone(self, extractor: Extractor) -> None:
+        self._compare(self._behind(self._others[0], extractor, None))
+
+    def _compare(self, features: Tensor) -> None:
         # The median, since rounding may send a few tokens to other experts.
-        if not (_errors(behind[0], self._features).median(0).values < self._tolerances).all():
+        if not (_errors(features, self._features).median(0).values < self._rounding).all():
             raise CannotPack("the tapped features differ from its own hidden states")
+
+    def _behind(self, other: np.ndarray, extractor: Extractor, size: int | None) -> Tensor:
+        """The document's features in a pack that `other` opens."""
+        size = size or _LEAD + self._length
+        lead = min(_LEAD, size - self._length)
+        tokens = np.concatenate([other[:lead], np.resize(self._text, size - lead)])
+        positions = np.concatenate([np.arange(lead), np.arange(size - lead) % self._length])
+        features = extractor(tokens, positions)[lead : lead + self._length]
+        return features.clone().view_as(self._features)
 
 
 def choose_extractor(
@@ -88,7 +106,7 @@ def choose_extractor(
             raise UserError(f"target.compile=true needs packing, but {reason}. Unset it.") from None
         log.info("target: documents cannot be packed, since %s", reason)
         try:
-            probe.check(bucketed := Bucketed(target, taps))
+            probe.check_alone(bucketed := Bucketed(target, taps))
         except CannotPack as fault:
             raise UserError(f"Cannot train for {target.info.name}: {fault}.") from None
         return bucketed
@@ -96,7 +114,7 @@ def choose_extractor(
     if not (graphable if compiled is None else compiled):
         return packed
     try:
-        probe.check(graphed := Graphed(target, taps, size, packed.windows), size)
+        probe.check_packed(graphed := Graphed(target, taps, size, packed.windows), size)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # the compiler raises many kinds
@@ -116,7 +134,7 @@ def _packed(target: Target, taps: Sequence[int], probe: _Probe) -> Packed:
         raise CannotPack(f"it has layers of type {min(others)}")
     packed = Packed(target, taps)
     try:
-        probe.check(packed)
+        probe.check_packed(packed)
     except (TypeError, KeyError, AttributeError, ValueError) as error:
         raise CannotPack(f"it takes no custom attention ({first_line(error)})") from None
     # The probe is shorter than any real window, so it cannot notice a missing one.

@@ -1,6 +1,6 @@
 """From torch to JAX through DLPack, with no copy on the host."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,10 +10,13 @@ from jaxtyping import Array, Float
 from torch import Tensor
 
 
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
 def gpu_memories() -> list[int]:
     """The bytes of each GPU that torch sees."""
-    count = torch.cuda.device_count()
-    return [torch.cuda.get_device_properties(gpu).total_memory for gpu in range(count)]
+    return [torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpu_count())]
 
 
 def torch_device(device: Any) -> torch.device:
@@ -53,13 +56,16 @@ class Stack:
         self._device = device
         self._filled: Any = None
 
-    def fill(self, parts: Iterable[Callable[[], Tensor] | None]) -> Float[Array, "packs T F"]:
-        """Queue the work and return at once. None stands for an empty pack."""
+    def fill(self, parts: Iterable[Tensor | None]) -> Float[Array, "packs T F"]:
+        """Queue the copies and return at once. None stands for an empty pack.
+
+        Each part is copied before the next is asked for, so they may share one buffer.
+        """
         for row, part in zip(self._tensor, parts, strict=True):
             if part is None:
                 row.zero_()
             else:
-                row.copy_(part(), non_blocking=True)
+                row.copy_(part, non_blocking=True)
         if self._tensor.is_cuda:
             self._filled = torch.cuda.Event(blocking=True)
             self._filled.record(torch.cuda.current_stream(self._tensor.device))

@@ -1,13 +1,16 @@
 """What a target's config and tokenizer say, read without its weights."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from dflash_jax.console import log
+from dflash_jax.data.encoder import Encoder
 from dflash_jax.errors import UserError, first_line
+from dflash_jax.logs import log
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +56,26 @@ class TargetInfo:
         rope = getattr(self.config, "rope_parameters", None) or {}
         return rope.get("full_attention", rope)
 
+    def encoder(self, thinking: bool | None, max_length: int | None = None) -> Encoder:
+        limit = max_length or self.max_positions
+        return Encoder(self.tokenizer, self.stop_tokens, thinking, limit, self.config.vocab_size)
 
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without its warnings and progress bars: we check and report the same things ourselves."""
+    logging = transformers.logging
+    with contextlib.ExitStack() as undo:
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        if logging.is_progress_bar_enabled():
+            undo.callback(logging.enable_progress_bar)
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        yield
+
+
+@quiet_transformers()
 def read_target(name: str, trust_remote_code: bool) -> TargetInfo:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     path = Path(name).expanduser()
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         if not (path / "config.json").is_file():
@@ -83,8 +102,15 @@ def read_target(name: str, trust_remote_code: bool) -> TargetInfo:
     loader = transformers.AutoModelForCausalLM
     if not causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         loader = transformers.AutoModelForImageTextToText
-    found = frozenset(stops - {None}), loader, _dequantizing(name, config, text)
-    return TargetInfo(name, trust_remote_code, text, tokenizer, *found)
+    return TargetInfo(
+        name=name,
+        trust_remote_code=trust_remote_code,
+        config=text,
+        tokenizer=tokenizer,
+        stop_tokens=frozenset(stops - {None}),
+        loader=loader,
+        quantization=_dequantizing(name, config, text),
+    )
 
 
 def _dequantizing(name: str, *configs: Any) -> Any:

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from dflash_jax.target.info import TargetInfo, load_error
-from dflash_jax.target.model import Target
+from dflash_jax.target.load import Target
 
 
 def count_weights(info: TargetInfo, layers: int) -> tuple[int, int]:

@@ -70,7 +70,10 @@ SCHEDULES = {
 
 
 def learning_rate(step: int, steps: int, peak: float, warmup: float, schedule: str) -> float:
-    """The rate of zero-based `step`: linear over the share `warmup` of `steps`, then falling."""
+    """The rate of zero-based `step`: linear over the share `warmup` of `steps`, then falling.
+
+    Optax's schedules would compute it in float32 on a device, queued behind the step in flight.
+    """
     rising = math.ceil(warmup * steps)
     if step < rising:
         return peak * (step + 1) / rising

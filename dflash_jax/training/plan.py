@@ -7,8 +7,9 @@ from jax.typing import DTypeLike
 
 from dflash_jax.drafter.objective import Objective
 from dflash_jax.drafter.spec import DrafterSpec
-from dflash_jax.kernels.attention import Backend
-from dflash_jax.kernels.vocabulary import Squash
+from dflash_jax.kernels.backends import load_kernels
+from dflash_jax.kernels.interface import Kernels
+from dflash_jax.kernels.loss.head import LogitTransform
 from dflash_jax.training.optimizer import Optimizer
 
 
@@ -20,7 +21,7 @@ class StepPlan:
     anchors: int  # per pack
     objective: Objective = Objective()
     precision: str = "fp32"
-    backend: Backend = "xla"
+    kernels: Kernels = load_kernels("xla")
     remat: bool = False
     optimizer: Optimizer = Optimizer()
 
@@ -45,5 +46,7 @@ class StepPlan:
     @property
     def fp8_head(self) -> bool:
         """Only plain cross-entropy can do with logits as coarse as fp8's."""
-        plain = self.spec.variant.independent_slots and self.spec.squash == Squash()
+        plain = (
+            self.spec.variant.independent_slots and self.spec.logit_transform == LogitTransform()
+        )
         return self.precision == "fp8" and plain and not self.reads_teacher

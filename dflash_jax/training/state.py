@@ -8,9 +8,9 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding
 
-from dflash_jax.drafter.layers import initial_weight
+from dflash_jax.drafter.layers import Initializer
 from dflash_jax.drafter.spec import DrafterSpec
-from dflash_jax.drafter.weights import Weights, weight_shapes
+from dflash_jax.drafter.weights import Weights, declarations, weight_shapes
 from dflash_jax.training import sharding
 from dflash_jax.training.plan import StepPlan
 from dflash_jax.training.sharding import SPLIT, WHOLE
@@ -51,19 +51,15 @@ def random_masters(spec: DrafterSpec, seed: int, mesh: Mesh) -> Weights:
     """Fresh weights, made on the devices and the same for any number of them."""
 
     # One small program per shape compiles far sooner than one program for the whole model.
-    @functools.partial(jax.jit, static_argnums=0, out_shardings=NamedSharding(mesh, SPLIT))
-    def draw(shape: tuple[int, ...], seed: Any, number: Any) -> Any:
+    @functools.partial(jax.jit, static_argnums=(0, 1), out_shardings=NamedSharding(mesh, SPLIT))
+    def draw(shape: tuple[int, ...], initializer: Initializer, seed: Any, number: Any) -> Any:
         key = jax.random.fold_in(jax.random.key(seed), number)
-        return sharding.pad_rows(initial_weight(shape, key), mesh.size)
+        return sharding.pad_rows(initializer(key, shape), mesh.size)
 
-    def start(number: int, name: str, shape: tuple[int, ...]) -> Any:
-        fixed = spec.variant.initial_weight(name, shape)
-        if fixed is None:
-            return draw(shape, np.uint32(seed), number)
-        return sharding.place(fixed, mesh, SPLIT)
-
-    shapes = sorted(weight_shapes(spec).items())
-    return {name: start(number, name, shape) for number, (name, shape) in enumerate(shapes)}
+    return {
+        name: draw(declared.shape, declared.initializer, np.uint32(seed), number)
+        for number, (name, declared) in enumerate(sorted(declarations(spec).items()))
+    }
 
 
 def place_masters(weights: dict[str, np.ndarray], mesh: Mesh) -> Weights:

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     tokens: Int[Array, "packs T"]
     supervised: Bool[Array, "packs T"]
     positions: Int[Array, "packs T"]
-    lottery: Int[Array, "packs 2"]  # the run's seed and the pack's global index: picks the anchors
+    anchor_seed: Int[Array, "packs 2"]  # the run's seed, and the pack's global index
 
 
 class Metrics(NamedTuple):
@@ -37,11 +37,11 @@ class Metrics(NamedTuple):
     applied: Bool[Array, ""]  # false if the step was empty or not finite, and changed nothing
 
 
-def pack_anchors(lottery: Any, supervised: Any, positions: Any, count: int) -> Int[Array, " A"]:
+def pack_anchors(anchor_seed: Any, supervised: Any, positions: Any, count: int) -> Int[Array, " A"]:
     """The anchors of one row of a batch."""
     # The seed's own stream initialises the weights; its last branch is kept for anchors.
-    stream = jax.random.fold_in(jax.random.key(lottery[0]), 2**31 - 1)
-    key = jax.random.fold_in(stream, lottery[1])
+    stream = jax.random.fold_in(jax.random.key(anchor_seed[0]), 2**31 - 1)
+    key = jax.random.fold_in(stream, anchor_seed[1])
     return draw_anchors(key, supervised, positions, count)
 
 
@@ -51,22 +51,30 @@ def local_gradients(
     """This device's share of the step's gradient, and of its loss, accepted slots and anchors."""
 
     def prepare(pack: Batch) -> tuple[Array, Labels]:
-        anchors = pack_anchors(pack.lottery, pack.supervised, pack.positions, plan.anchors)
+        anchors = pack_anchors(pack.anchor_seed, pack.supervised, pack.positions, plan.anchors)
         labels = labels_at(anchors, pack.tokens, pack.supervised, pack.positions, plan.spec.drafted)
         return anchors, labels._replace(counted=plan.spec.variant.counted(labels.counted))
 
     anchors, labels = jax.vmap(prepare)(batch)
     # Any anchor at all weighs at least 1, so the floor only matters to a wholly empty step.
     total = jnp.maximum(lax.psum(plan.objective.total_weight(labels.counted), AXIS), 1.0)
-    quantized = quantize_weights(weights, plan.backend) if plan.precision == "fp8" else None
+    quantized = quantize_weights(weights, plan.kernels) if plan.precision == "fp8" else None
 
     def pack_loss(weights: Weights, work: Any) -> tuple[Array, Array]:
         pack, anchors, labels = work
-        drafter = build_drafter(plan.spec, weights, quantized)
-        inputs = pack.features, pack.tokens, pack.positions, anchors
-        states = draft_states(drafter, frozen.embedding, *inputs, plan.backend, plan.remat)
-        against = frozen.head, labels, pack.features
-        loss, accepted = block_loss(plan.objective, drafter, states, *against, plan.backend)
+        drafter = build_drafter(plan.spec, weights, plan.kernels, quantized)
+        states = draft_states(
+            drafter,
+            frozen.embedding,
+            pack.features,
+            pack.tokens,
+            pack.positions,
+            anchors,
+            plan.remat,
+        )
+        loss, accepted = block_loss(
+            plan.objective, drafter, states, frozen.head, labels, pack.features
+        )
         loss /= total
         return loss, jnp.stack([loss, accepted, jnp.sum(anchors < plan.tokens, dtype=jnp.float32)])
 
@@ -92,7 +100,9 @@ def _step(
 
     norm = jnp.sqrt(squares)
     apply = (anchors > 0) & jnp.isfinite(loss) & jnp.isfinite(norm)
-    masters, moments = plan.optimizer.update(*state, gradients, norm, rate, apply)
+    masters, moments = plan.optimizer.update(
+        state.weights, state.masters, state.moments, gradients, norm, rate, apply
+    )
     weights = {
         name: sharding.all_gather(masters[name].astype(w.dtype), len(w))
         for name, w in state.weights.items()
@@ -106,7 +116,7 @@ def prepare_frozen(plan: StepPlan, mesh: Mesh, embedding: Array, head: Array) ->
     head = plan.objective.vocabulary.rows_of(head)
     if not plan.fp8_head:
         return Frozen(embedding, head.astype(plan.dtype))
-    quantize = functools.partial(fp8.quantize, dtype=fp8.E4M3, backend=plan.backend)
+    quantize = functools.partial(plan.kernels.quantize, dtype=fp8.E4M3)
     on_each = jax.shard_map(quantize, mesh=mesh, in_specs=WHOLE, out_specs=WHOLE, check_vma=False)
     return Frozen(embedding, jax.jit(on_each)(head))
 
@@ -121,11 +131,11 @@ def abstract_inputs(plan: StepPlan, mesh: Mesh, target_dtype: DTypeLike) -> tupl
     matrix = array((spec.vocab_size, spec.hidden_size), target_dtype, WHOLE)
     frozen = jax.eval_shape(functools.partial(prepare_frozen, plan, mesh), matrix, matrix)
     batch = Batch(
-        array((*rows, plan.feature_width), target_dtype),
-        array(rows, jnp.int32),
-        array(rows, jnp.bool),
-        array(rows, jnp.int32),
-        array((plan.packs, 2), jnp.uint32),
+        features=array((*rows, plan.feature_width), target_dtype),
+        tokens=array(rows, jnp.int32),
+        supervised=array(rows, jnp.bool),
+        positions=array(rows, jnp.int32),
+        anchor_seed=array((plan.packs, 2), jnp.uint32),
     )
     return (
         abstract_state(plan, mesh),

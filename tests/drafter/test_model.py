@@ -31,7 +31,7 @@ def document(length, seed=0):
 @jax.jit
 def states(features, tokens, positions, anchors):
     drafter = build_drafter(SPEC, WEIGHTS)
-    return draft_states(drafter, FROZEN.embedding, features, tokens, positions, anchors, "xla")
+    return draft_states(drafter, FROZEN.embedding, features, tokens, positions, anchors)
 
 
 def test_a_block_sees_features_before_its_anchor_only():
@@ -59,7 +59,7 @@ def test_a_document_has_the_same_loss_wherever_it_is_packed():
         labels = labels_at(anchors, tokens, jnp.ones(len(tokens), bool), positions, 3)
         hidden = states(features, tokens, positions, anchors)
         drafter = build_drafter(SPEC, WEIGHTS)
-        return block_loss(Objective(), drafter, hidden, FROZEN.head, labels, features, "xla")[0]
+        return block_loss(Objective(), drafter, hidden, FROZEN.head, labels, features)[0]
 
     b, anchors = document(12), np.array([0, 4, 9, 10])
     alone = loss([b], anchors)
@@ -68,16 +68,16 @@ def test_a_document_has_the_same_loss_wherever_it_is_packed():
 
 
 @pytest.mark.parametrize("remat", [False, True])
-def test_the_shortcuts_equal_the_plain_model(backend, remat):
-    if backend == "hopper":
+def test_the_shortcuts_equal_the_plain_model(kernels, remat):
+    if kernels.name == "hopper":
         pytest.skip("it only takes bf16")
     features, tokens, positions = map(jnp.array, document(30))
     anchors = jnp.array([0, 7, 8, 28, 30])
 
     def fast(weights):
-        drafter = build_drafter(SPEC, weights)
+        drafter = build_drafter(SPEC, weights, kernels)
         pack = features, tokens, positions, anchors
-        return draft_states(drafter, FROZEN.embedding, *pack, backend, remat)
+        return draft_states(drafter, FROZEN.embedding, *pack, remat)
 
     def plain(weights):
         ids = jnp.full((5, 4), SPEC.mask_token_id).at[:, 0].set(tokens[jnp.minimum(anchors, 29)])

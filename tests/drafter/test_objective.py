@@ -13,8 +13,9 @@ from dflash_jax.drafter.objective import Objective, block_loss
 from dflash_jax.drafter.subset import Subset
 from dflash_jax.drafter.variants import DFlash2
 from dflash_jax.drafter.weights import build_drafter
-from dflash_jax.kernels import distillation, vocabulary
-from dflash_jax.kernels.vocabulary import Squash
+from dflash_jax.kernels.loss import distillation
+from dflash_jax.kernels.loss import head as vocabulary
+from dflash_jax.kernels.loss.head import LogitTransform
 from dflash_jax.training import sharding, state
 from tests.numeric import SPEC, assert_close, random_weights, spec_with
 from tests.peers import speculators
@@ -39,12 +40,12 @@ STATES = (FINAL + RNG.normal(size=FINAL.shape)).astype(np.float32)
 COUNTED = torch.tensor(np.array(LABELS.counted))
 
 
-def ours(objective, spec=SPEC, backend="xla"):
-    drafter = build_drafter(spec, jax.device_put(random_weights(spec)))
+def ours(objective, spec=SPEC, kernels=None):
+    drafter = build_drafter(spec, jax.device_put(random_weights(spec)), kernels)
     head = jnp.array(objective.vocabulary.rows_of(HEAD))
 
     def loss(states):
-        return block_loss(objective, drafter, states, head, LABELS, jnp.array(FEATURES), backend)[0]
+        return block_loss(objective, drafter, states, head, LABELS, jnp.array(FEATURES))[0]
 
     return jax.jit(jax.value_and_grad(loss))(STATES)
 
@@ -111,8 +112,14 @@ def test_dpace_with_a_capped_teacher_and_the_datas_labels_equals_float64(monkeyp
         kl = (log_p.exp() * (log_p - logits.log_softmax(-1))).sum(-1)
         return ((kl - 0.2 * label_log_q(logits)) * dpace(label_log_q(logits))).sum()
 
-    objective = Objective((("kl", 1), ("ce", 0.2)), "data", "dpace", teacher_squash=Squash(2, 3))
-    assert_close(ours(objective, spec_with(squash=Squash(0.5, 5))), with_gradient(reference), 1e-5)
+    objective = Objective(
+        (("kl", 1), ("ce", 0.2)), "data", "dpace", teacher_transform=LogitTransform(2, 3)
+    )
+    assert_close(
+        ours(objective, spec_with(logit_transform=LogitTransform(0.5, 5))),
+        with_gradient(reference),
+        1e-5,
+    )
     assert objective.total_weight(LABELS.counted) == len(ANCHORS) - 1  # slot 1 of anchor 8 is not
 
 
@@ -127,7 +134,7 @@ def test_a_reduced_vocabulary_normalises_over_its_tokens_and_skips_other_labels(
     assert_close(ours(objective), with_gradient(reference), 1e-5)
 
 
-def test_the_selectors_loss_equals_float64(backend):
+def test_the_selectors_loss_equals_float64(kernels):
     spec = spec_with(variant=DFlash2(selector_rank=8, selector_top_k=30))
     names = "predecessor_codebook", "successor_codebook", "hidden_projection.weight"
     before, after, project = (
@@ -145,12 +152,13 @@ def test_the_selectors_loss_equals_float64(backend):
             loss -= own * np.exp(-k / 7)
         return loss
 
-    assert_close(ours(Objective(), spec, backend), with_gradient(reference), 1e-5)
+    assert_close(ours(Objective(), spec, kernels), with_gradient(reference), 1e-5)
 
 
 def test_a_new_dflash2_starts_as_the_plain_drafter_and_all_its_weights_learn():
     plan, mesh = plan_with(spec=spec_with(variant=DFlash2())), sharding.make_mesh(jax.devices()[:1])
     fresh = jax.device_get(state.random_masters(plan.spec, 0, mesh))
+    assert fresh["candidate_selector.predecessor_codebook"].std() == pytest.approx(0.02, rel=0.05)
     features, block = RNG.normal(size=(9, 64)), RNG.normal(size=(4, 32))
     assert_close(
         *(

@@ -11,7 +11,9 @@ def test_a_step_after_a_checkpoint_is_the_step_without_it(tmp_path):
     plan = plan_with(packs=2, optimizer=Optimizer("muon"))
     trainer, packs = Trainer(plan, 2), [random_pack(plan, seed) for seed in range(2)]
     trainer(packs)
-    checkpoints.begin_checkpoint(tmp_path / "1", plan.spec, trainer.arrays(), {"step": 1})()
+    checkpoints.begin_checkpoint(
+        tmp_path / "1", plan.spec, trainer.arrays(), checkpoints.CheckpointRecord(step=1)
+    )()
     assert_equal(weights_of(dflash_jax.load_drafter(tmp_path / "1")), trainer.arrays()["weights"])
     spec, saved = checkpoints.read_checkpoint(tmp_path / "1", ["weights", "optimizer"])
     restored = Trainer(plan, 2, saved=saved)

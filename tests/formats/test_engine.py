@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from dflash_jax.config import DrafterConfig
+from dflash_jax.config.schema import DrafterConfig
 from dflash_jax.errors import UserError
 from dflash_jax.files import recover_folder
-from dflash_jax.formats.engine import Stored, read_export, shipped_rows, write_export
+from dflash_jax.formats.engine import Stored, read_export, target_rows_for, write_export
 from dflash_jax.formats.engine_config import config_of, spec_of
+from dflash_jax.run.architecture import choose_mask_token, derive_spec
 from dflash_jax.target.info import read_target
-from dflash_jax.training.derive import choose_mask_token, derive_spec
 from tests.numeric import SPEC, assert_equal, random_weights, spec_with
 from tests.tiny_models import save_target
 
@@ -44,12 +44,12 @@ def test_the_config_has_what_engines_look_for(export):
 def test_reading_gives_back_what_was_written(tmp_path, dtype):
     spec = spec_with(causal=False, embedding_scale=4.0)
     weights = {name: w.astype(dtype) for name, w in random_weights(spec).items()}
-    rows = shipped_rows(spec, dtype, np.ones((97, 32), dtype), None)
+    rows = target_rows_for(spec, dtype, np.ones((97, 32), dtype), None)
     write_export(tmp_path / "e", Stored(spec, weights, rows), {})
     assert read_export(tmp_path / "e")[0] == spec
     assert_equal(read_export(tmp_path / "e")[1], weights)
-    shipped = safetensors.numpy.load_file(tmp_path / "e" / "model.safetensors")
-    assert (shipped["embed_tokens.weight"] == 4).all()
+    target_rows = safetensors.numpy.load_file(tmp_path / "e" / "model.safetensors")
+    assert (target_rows["embed_tokens.weight"] == 4).all()
 
 
 def test_theta_may_be_in_either_layout_but_not_absent():

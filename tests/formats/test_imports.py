@@ -12,7 +12,7 @@ import dflash_jax
 from dflash_jax.drafter.rope import RopeScaling
 from dflash_jax.drafter.variants import DFlash2, DSpark
 from dflash_jax.formats.engine import Stored, read_export, write_export
-from dflash_jax.kernels.vocabulary import Squash
+from dflash_jax.kernels.loss.head import LogitTransform
 from tests.commands import arguments, invoke, refusal, train
 from tests.numeric import assert_equal, random_weights, spec_with
 from tests.peers import speculators
@@ -48,7 +48,7 @@ def new_layout(config):
     ("changes", "edit"),
     [
         ({"rope_scaling": RopeScaling("linear", 2.0), "attention_bias": True}, old_layout),
-        ({"causal": False, "squash": Squash(0.5, 30.0)}, new_layout),
+        ({"causal": False, "logit_transform": LogitTransform(0.5, 30.0)}, new_layout),
         ({"variant": DFlash2(3, 8, 8, 4)}, new_layout),
         (
             {"variant": DSpark(8, sample_from_anchor=False)},

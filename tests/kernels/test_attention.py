@@ -1,15 +1,13 @@
 """Every back end against attention in float64 numpy, under a mask built from the rules."""
 
-import types
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from dflash_jax import BlockLayout
-from dflash_jax.errors import UserError
-from dflash_jax.kernels.attention import attention, choose_backend, dense_attention
+from dflash_jax.kernels.attention.reference import dense_attention
+from dflash_jax.kernels.backends import load_kernels
 from tests.kernels.rules import mask_by_rules
 from tests.numeric import assert_close, with_gradients
 
@@ -65,26 +63,26 @@ def problem(case, dtype):
     return (q, k, v), d_out, jax.jit(lambda x: x._ranges(first_slot))(layout), mask
 
 
-def check(backend, case, dtype, tolerance):
+def check(kernels, case, dtype, tolerance):
     inputs, d_out, ranges, mask = problem(case, dtype)
-    ours = with_gradients(lambda *qkv: attention(*qkv, ranges, backend), d_out, *inputs)
+    ours = with_gradients(lambda *qkv: kernels.attention(*qkv, ranges), d_out, *inputs)
     assert_close(ours, reference(*inputs, d_out, mask), tolerance)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_values_and_gradients(backend, case):
-    if backend == "hopper" and case[2] > 128:
+def test_values_and_gradients(kernels, case):
+    if kernels.name == "hopper" and case[2] > 128:
         pytest.skip("the Triton kernel takes heads of 256")
     in_bf16 = jax.default_backend() == "gpu"
-    check(backend, case, *((jnp.bfloat16, 1e-2) if in_bf16 else (np.float32, 1e-5)))
+    check(kernels, case, *((jnp.bfloat16, 1e-2) if in_bf16 else (np.float32, 1e-5)))
 
 
 @pytest.mark.parametrize("case", CASES[3:5], ids=str)
-def test_the_other_precision(backend, case):
-    if backend == "hopper":
+def test_the_other_precision(kernels, case):
+    if kernels.name == "hopper":
         pytest.skip("it only takes bf16")
     in_bf16 = jax.default_backend() != "gpu"
-    check(backend, case, *((jnp.bfloat16, 1e-2) if in_bf16 else (np.float32, 1e-5)))
+    check(kernels, case, *((jnp.bfloat16, 1e-2) if in_bf16 else (np.float32, 1e-5)))
 
 
 def test_dense_attention_is_the_same_function():
@@ -97,26 +95,8 @@ def test_memory_does_not_grow_with_queries_times_keys():
     tokens, anchors = 16384, 1024
     ranges = BlockLayout(np.arange(anchors) * 16, 16, [tokens])._ranges()
     x = jax.ShapeDtypeStruct((tokens, 1, 16), jnp.float32)
-    gradient = jax.grad(lambda q, k, v, r: attention(q, k, v, r, "xla").sum(), (0, 1, 2))
+    gradient = jax.grad(
+        lambda q, k, v, r: load_kernels("xla").attention(q, k, v, r).sum(), (0, 1, 2)
+    )
     memory = jax.jit(gradient).lower(x, (x, x), (x, x), ranges).compile().memory_analysis()
     assert memory.temp_size_in_bytes < tokens * 2 * tokens / 10
-
-
-def gpu(capability):
-    return types.SimpleNamespace(device_kind=f"sm{capability}", compute_capability=capability)
-
-
-def test_auto_takes_the_fastest_back_end_that_applies():
-    hopper = "hopper" if jax.__version_info__ >= (0, 11) else "triton"
-    assert choose_backend("auto", gpu("9.0"), 128, jnp.bfloat16) == hopper
-    assert choose_backend("auto", gpu("9.0"), 256, jnp.bfloat16) == "triton"
-    assert choose_backend("auto", gpu("9.0"), 128, jnp.float32) == "triton"
-    assert choose_backend("auto", gpu("12.0"), 128, jnp.bfloat16) == "triton"
-    assert choose_backend("auto", gpu("7.5"), 128, jnp.bfloat16) == "xla"
-    assert choose_backend("auto", jax.devices()[0], 128, jnp.float32) == "xla"
-
-
-@pytest.mark.parametrize(("asked", "device"), [("hopper", gpu("8.0")), ("triton", gpu("gfx942"))])
-def test_a_back_end_that_cannot_run_is_an_error(asked, device):
-    with pytest.raises(UserError, match=f"train.attention={asked} needs"):
-        choose_backend(asked, device, 128, jnp.bfloat16)

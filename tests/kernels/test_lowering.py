@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from dflash_jax import BlockLayout
-from dflash_jax.kernels.attention import attention
+from dflash_jax.kernels.backends import load_kernels
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ def test_attention_lowers(backend, dim):
     q, context, block = (
         jax.ShapeDtypeStruct((*shape, dim), jnp.bfloat16) for shape in [(32, 4), (300, 2), (32, 2)]
     )
-    gradient = jax.grad(lambda *qkv: attention(*qkv, ranges, backend).sum(), (0, 1, 2))
+    gradient = jax.grad(lambda *qkv: load_kernels(backend).attention(*qkv, ranges).sum(), (0, 1, 2))
     h100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
     with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=h100)):
         traced = jax.jit(gradient).trace(q, (context, block), (context, block))

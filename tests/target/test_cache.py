@@ -1,5 +1,6 @@
 import collections
 import shutil
+import types
 
 import numpy as np
 import pytest
@@ -26,15 +27,17 @@ def test_an_interrupted_cache_goes_on_from_what_was_safely_written(tmp_path, sto
     monkeypatch.setattr(cache, "_COMMIT_BYTES", 1)
     calls = []
 
-    def dying(*pack):
+    def dying(pack):
         calls.append(pack)
         if len(calls) == 40:
             raise KeyboardInterrupt
-        return features(*pack)
+        return features(pack.tokens, pack.positions)
+
+    source = types.SimpleNamespace(features=dying)
 
     with pytest.raises(KeyboardInterrupt):
-        cache.FeatureCache(tmp_path / "cache", store, 2, torch.float32).fill([dying], 64)
-    (again := cache.FeatureCache(tmp_path / "cache", store, 2, torch.float32)).fill([dying], 64)
+        cache.FeatureCache(tmp_path / "cache", store, 2, torch.float32).fill([source], 64)
+    (again := cache.FeatureCache(tmp_path / "cache", store, 2, torch.float32)).fill([source], 64)
     whole = pack_of(store, range(200), len(store.tokens))
     assert torch.equal(again.features(whole), features(whole.tokens, whole.positions))
     assert len(calls) < 1.2 * len(store.tokens) / 64 + 20

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from dflash_jax.formats.engine import read_export
+from dflash_jax.run.trainer import Trainer
 from dflash_jax.target.info import read_target
-from dflash_jax.target.model import Target
-from dflash_jax.training import loop
+from dflash_jax.target.load import Target
 from tests.commands import arguments, metrics, refusal, train
 from tests.numeric import assert_close
 from tests.target.test_features import FAMILIES
@@ -24,14 +24,14 @@ KINDS = {kind: changes for kind, (changes, _) in FAMILIES.items()} | WRAPPED
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"qwen3_next", "qwen3_5_text"}))
 def test_the_step_gets_the_models_own_states_and_learns(tiny, tmp_path, monkeypatch, kind):
     folder = save_target(tmp_path / "model", kind, **KINDS[kind])
-    seen, launch = [], loop.Loop._launch
+    seen, launch = [], Trainer._launch
 
     def watched(self, step):
         launch(self, step)
-        delivery = self._running[2]
+        delivery = self._in_flight.delivery
         seen.append((np.array(delivery.batch.features)[0], delivery.packs[0]))
 
-    monkeypatch.setattr(loop.Loop, "_launch", watched)
+    monkeypatch.setattr(Trainer, "_launch", watched)
     changes = {"target.model": folder, "loss.terms": "kl,ce", "train.steps": 12, "optim.lr": 0.01}
     train(
         tiny,
@@ -49,10 +49,10 @@ def test_the_step_gets_the_models_own_states_and_learns(tiny, tmp_path, monkeypa
         own = model(torch.tensor(pack.tokens[None, second]).long(), output_hidden_states=True)
         embedded = model.get_input_embeddings()(torch.arange(264))
     assert_close(features[second], torch.cat([own.hidden_states[n][0] for n in (3, 4)], -1), 1e-4)
-    spec, _, shipped = read_export(tmp_path / "run" / "export")
-    assert (spec.embedding_scale != 1) == bool(shipped) == ("gemma" in kind)
-    if shipped:
-        assert_close(shipped["embed_tokens.weight"], embedded, 1e-6)
+    spec, _, target_rows = read_export(tmp_path / "run" / "export")
+    assert (spec.embedding_scale != 1) == bool(target_rows) == ("gemma" in kind)
+    if target_rows:
+        assert_close(target_rows["embed_tokens.weight"], embedded, 1e-6)
 
 
 def quantize(folder, options, convert):

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from dflash_jax.errors import UserError
-from dflash_jax.target import extractors
+from dflash_jax.target import features as extractors
 from dflash_jax.target.attention import TiledDocuments
 from dflash_jax.target.checks import choose_extractor
 from dflash_jax.target.info import read_target
-from dflash_jax.target.model import Target
+from dflash_jax.target.load import Target
 from tests.numeric import assert_close
 from tests.tiny_models import EXPERTS, HYBRID, SLIDING, save_target
 
@@ -85,6 +85,30 @@ def test_a_leak_that_the_config_does_not_show_is_found(tiny):
     target = load(tiny / "model")
     target.layers[1].mlp.register_forward_hook(lambda _, __, out: out.cumsum(1))
     assert type(choose_extractor(target, (0, 2), 300, None)) is extractors.Bucketed
+
+
+def test_in_bf16_a_leak_as_small_as_rounding_is_found(tiny):
+    target = load(tiny / "model", dtype="bf16")
+    assert type(choose_extractor(target, (0, 2), 300, None)) is extractors.Packed
+    # Each token gets a fiftieth of the one before it, which changes the features by under 2%.
+    target.layers[1].mlp.register_forward_hook(
+        lambda _, __, out: out + torch.nn.functional.pad(out, (0, 0, 1, -1)) / 50
+    )
+    tokens, _ = pack()
+    assert_close(
+        extractors.Packed(target, (0, 2))(*pack()).float(), one_by_one(target, tokens), 0.02
+    )
+    assert type(choose_extractor(target, (0, 2), 300, None)) is extractors.Bucketed
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
+def test_a_deep_target_in_bf16_passes_the_leak_check_in_a_cuda_graph(tmp_path, kind):
+    deep = {"num_hidden_layers": 48, "hidden_size": 512, "intermediate_size": 1024, "head_dim": 64}
+    if kind != "qwen3":
+        deep |= HYBRID | {"layer_types": HYBRID["layer_types"] * 12}
+    target = load(save_target(tmp_path, kind, **deep, initializer_range=0.02), [0], "bf16")
+    assert type(choose_extractor(target, (1, 45), 512, True)) is extractors.Graphed
 
 
 def test_a_head_that_is_more_than_a_matrix_is_refused(tiny):

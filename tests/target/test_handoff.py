@@ -48,7 +48,7 @@ def test_every_round_reads_its_own_values_while_both_sides_are_busy():
         for n in range(200):
             load @ load
             stack = Stack((2, 512, 1024), torch.float32, jax.devices()[0])
-            weights, *extremes = slow(weights, stack.fill([lambda n=n: reused.fill_(n)] * 2))
+            weights, *extremes = slow(weights, stack.fill(map(reused.fill_, [n, n])))
             results.append(extremes)
             del stack
             torch.full((2, 512, 1024), -1.0, device="cuda")  # takes the memory if it was freed

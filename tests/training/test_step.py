@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,7 @@ import optax
 import pytest
 
 from dflash_jax.drafter.weights import is_hidden_matrix
+from dflash_jax.kernels import fp8
 from dflash_jax.training import sharding, state
 from dflash_jax.training.optimizer import Optimizer, learning_rate
 from tests.numeric import SPEC, assert_close, assert_equal, random_weights, spec_with
@@ -41,6 +44,18 @@ def test_the_rate_rises_then_follows_a_cosine():
     assert rates[:5] == [0.5, 1.0, 1.5, 2.0, 2.0]
     assert rates[54] == pytest.approx(1.0) and 0 < rates[-1] < 1e-3
     assert learning_rate(0, 1, 2.0, 0.0, "cosine") == learning_rate(0, 1, 2.0, 1.0, "wsd") == 2.0
+
+
+@pytest.mark.parametrize("name", ["cosine", "linear", "wsd"])
+def test_the_schedules_equal_optaxs(name):
+    falling = {
+        "cosine": optax.cosine_decay_schedule(2.0, 90),
+        "linear": optax.linear_schedule(2.0, 0, 90),
+        "wsd": optax.linear_schedule(2.0, 0, 18, transition_begin=72),
+    }
+    theirs = optax.join_schedules([optax.linear_schedule(0.2, 2.0, 9), falling[name]], [10])
+    ours = [learning_rate(step, 100, 2.0, 0.1, name) for step in range(100)]
+    np.testing.assert_allclose(ours, theirs(np.arange(100)), atol=1e-6)
 
 
 def test_the_linear_and_the_stable_schedule():
@@ -101,16 +116,44 @@ def test_in_bf16_small_updates_reach_float32_masters():
     assert all((masters[name] != 1).all() for name, w in start.items() if w.ndim == 1)
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.05), ("fp8", 0.45)])
-def test_lower_precisions_follow_float32(precision, tolerance):
-    weights = random_weights(SPEC)
-    flat = [
-        np.concatenate(
-            [np.float32(g).ravel() for g in gradients(plan, weights, UNEVEN[:1])[1].values()]
-        )
-        for plan in (plan_with(precision=precision), PLAN)
-    ]
-    assert_close(*flat, tolerance)
+# A cast that keeps m bits of mantissa is off by 0.21·2⁻ᵐ in the mean square, and such errors add in
+# squares. The first matrix's gradient passes ten casts to e5m2, which dominate: 0.052·√10. In bf16
+# it meets about a hundred roundings, forward and backward: 0.0016·√100.
+GRADIENT_ERRORS = {"fp8": 0.165, "bf16": 0.016}
+WIDE = plan_with(spec=spec_with(hidden_size=128, intermediate_size=256), anchors=30)
+
+
+def matrix_gradients(precision):
+    """At the start of training, where no large weight magnifies an error."""
+    weights = jax.device_get(
+        state.random_masters(WIDE.spec, 1, sharding.make_mesh(jax.devices()[:1]))
+    )
+    found = gradients(
+        dataclasses.replace(WIDE, precision=precision), weights, [random_pack(WIDE, 1)]
+    )
+    return {name: gradient for name, gradient in found[1].items() if gradient.ndim == 2}
+
+
+@pytest.fixture(scope="module")
+def exact_gradients():
+    return matrix_gradients("fp32")
+
+
+@pytest.mark.parametrize("precision", GRADIENT_ERRORS)
+def test_lower_precisions_follow_float32_in_every_matrix(exact_gradients, precision):
+    assert_close(matrix_gradients(precision), exact_gradients, GRADIENT_ERRORS[precision])
+
+
+def test_that_bound_catches_a_gate_whose_gradient_is_a_quarter_too_large(
+    exact_gradients, monkeypatch
+):
+    def too_large(*args, right=fp8._gated_gradients):
+        d_gate, d_up = right(*args)
+        return 1.25 * d_gate, d_up
+
+    monkeypatch.setattr(fp8, "_gated_gradients", too_large)
+    with pytest.raises(AssertionError, match=r"gate_proj.* is off by"):
+        assert_close(matrix_gradients("fp8"), exact_gradients, GRADIENT_ERRORS["fp8"])
 
 
 def test_the_step_donates_its_state_and_refuses_other_shapes():

@@ -3,21 +3,23 @@
 A kind's fields are named after their keys in an export's `config.json`.
 """
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from dflash_jax.drafter.scoring import Scorer
-from dflash_jax.kernels.vocabulary import Scores, greedy_tokens
+from dflash_jax.drafter.scoring import Readout, Scorer
+from dflash_jax.drafter.subset import Subset
+from dflash_jax.kernels.interface import Kernels
+from dflash_jax.kernels.loss import Scores
+from dflash_jax.kernels.loss.head import greedy_tokens
 
-if TYPE_CHECKING:
-    from dflash_jax.drafter.model import Drafter
-    from dflash_jax.drafter.spec import DrafterSpec
+
+class Unwrapped(nnx.Module):
+    def __call__(self, sublayer: Callable[[Any], Array], x: Any) -> Array:
+        return sublayer(x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,7 @@ class DFlash:
     recipe: ClassVar[dict[str, Any]] = {}  # loss keys whose default is the kind's own
     reads_teacher: ClassVar[bool] = False  # whatever the loss terms are
     independent_slots: ClassVar[bool] = True  # no slot's distribution depends on an earlier token
+    mixes_slots: ClassVar[bool] = False  # outside attention too, so no slot is shared or skipped
     reducible: ClassVar[bool] = True  # engines can serve it with a reduced vocabulary
 
     @property
@@ -41,34 +44,34 @@ class DFlash:
         """The export's config, from the keys that every kind has."""
         return shared | {"dflash_config": shared["dflash_config"] | dataclasses.asdict(self)}
 
-    def check(self, spec: DrafterSpec) -> None:
+    def check(self, hidden_size: int, vocab_size: int) -> None:
         """Refuse a shape that this kind cannot take."""
 
-    def wrapper(self, spec: DrafterSpec, rngs: nnx.Rngs) -> Any:
-        """A module `wrapper(sublayer, x)` to go around each attention and MLP, or None."""
-        return None
+    def wrapper(self, hidden_size: int, kernels: Kernels) -> Any:
+        """A module `wrapper(sublayer, x)` to go around each attention and MLP."""
+        return Unwrapped()
 
-    def heads(self, spec: DrafterSpec, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
-        """Further modules of the drafter, by name."""
+    def heads(
+        self, hidden_size: int, vocab_size: int, vocabulary: Subset, kernels: Kernels
+    ) -> dict[str, nnx.Module]:
+        """Further modules, by name. `score` and `choose` find them as attributes of `heads`."""
         return {}
 
-    def initial_weight(self, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
-        """None for the usual start: small random matrices, and norm weights of 1."""
-        return np.zeros(shape, np.float32) if name.endswith(".bias") else None
-
     def counted(self, supervised: Bool[Array, "A S"]) -> Bool[Array, "A S"]:
+        """The slots that the loss counts."""
         return supervised
 
-    def score(self, drafter: Drafter, states: Float[Array, "rows H"], scorer: Scorer) -> Scores:
+    def score(self, heads: Any, states: Float[Array, "rows H"], scorer: Scorer) -> Scores:
+        """Each slot's loss."""
         return scorer.score(states)
 
     def choose(
         self,
-        drafter: Drafter,
+        heads: Any,
         states: Float[Array, "A S H"],
-        head: Float[Array, "V H"],
+        readout: Readout,
         anchor_tokens: Int[Array, " A"],
     ) -> Int[Array, "A S"]:
         """The greedy draft, as the target's tokens."""
-        rows = greedy_tokens(states.reshape(-1, states.shape[-1]), head)
-        return drafter.spec.vocabulary.tokens_at(rows).reshape(states.shape[:2])
+        rows = greedy_tokens(states.reshape(-1, states.shape[-1]), readout.matrix)
+        return readout.vocabulary.tokens_at(rows).reshape(states.shape[:2])

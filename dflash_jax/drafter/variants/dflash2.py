@@ -1,37 +1,39 @@
 """DFlash 2: causal convolutions around each sublayer, and a selector that links a block's slots."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jax.nn.initializers import zeros
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from dflash_jax.drafter.layers import Linear, lookup
-from dflash_jax.drafter.scoring import Scorer
+from dflash_jax.drafter.layers import Linear, declare, lookup
+from dflash_jax.drafter.scoring import Readout, Scorer
+from dflash_jax.drafter.subset import Subset
 from dflash_jax.drafter.variants.dflash import DFlash
 from dflash_jax.errors import UserError
-from dflash_jax.kernels.vocabulary import Scores, by_chunks, top_tokens, wide_logits
+from dflash_jax.kernels.interface import Kernels
+from dflash_jax.kernels.loss import Scores
+from dflash_jax.kernels.loss.head import by_chunks, top_tokens, wide_logits
 
-if TYPE_CHECKING:
-    from dflash_jax.drafter.model import Drafter
-    from dflash_jax.drafter.spec import DrafterSpec
+
+def _identity_kernel(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "2 taps H"]:
+    return jnp.zeros(shape).at[:, 0].set(1)
 
 
 class Convolutions(nnx.Module):
     """conv_1(sublayer(conv_0(x))), with conv(y)[t] = Σ_j (base[j] + dynamic(x)[t, j])·y[t - j].
 
-    A group of channels shares its dynamic part. Nothing precedes a block's first slot.
+    A group of channels shares its dynamic part. Nothing precedes a block's first slot. Both
+    convolutions start as the identity.
     """
 
-    def __init__(self, size: int, taps: int, group: int, rngs: nnx.Rngs) -> None:
-        self.base_kernel = nnx.Param(jnp.zeros((2, taps, size)))
-        self.kernel_projection = Linear(size, 2 * taps * size // group, rngs)
+    def __init__(self, size: int, taps: int, group: int, kernels: Kernels) -> None:
+        self.base_kernel = declare((2, taps, size), _identity_kernel)
+        self.kernel_projection = Linear(size, 2 * taps * size // group, kernels, initializer=zeros)
 
     def __call__(
         self, sublayer: Callable[[Array], Array], x: Float[Array, "A B H"]
@@ -58,10 +60,12 @@ def _convolve(
 
 
 class Selector(nnx.Module):
-    def __init__(self, size: int, vocabulary: int, rank: int, rngs: nnx.Rngs) -> None:
-        self.predecessor_codebook = nnx.Param(jnp.zeros((vocabulary, rank)))
-        self.successor_codebook = nnx.Param(jnp.zeros((vocabulary, rank)))
-        self.hidden_projection = Linear(size, rank, rngs)
+    """Rescores a slot's candidates given the token before. At the start it changes no logit."""
+
+    def __init__(self, size: int, vocabulary: int, rank: int, kernels: Kernels) -> None:
+        self.predecessor_codebook = declare((vocabulary, rank))
+        self.successor_codebook = declare((vocabulary, rank), zeros)
+        self.hidden_projection = Linear(size, rank, kernels)
 
     def __call__(
         self,
@@ -84,6 +88,7 @@ class DFlash2(DFlash):
     name = "dflash2"
     architectures = ("DFlash2DraftModel",)
     independent_slots = False
+    mixes_slots = True
     reducible = False
 
     conv_kernel_size: int = 2
@@ -91,60 +96,53 @@ class DFlash2(DFlash):
     selector_rank: int = 256
     selector_top_k: int = 16
 
-    def check(self, spec: DrafterSpec) -> None:
-        if spec.hidden_size % self.conv_group_size or self.selector_top_k > spec.vocab_size:
+    def check(self, hidden_size: int, vocab_size: int) -> None:
+        if hidden_size % self.conv_group_size or self.selector_top_k > vocab_size:
             raise UserError(
                 f"drafter.kind=dflash2 needs a hidden size that {self.conv_group_size} divides and "
-                f"{self.selector_top_k} tokens, not {spec.hidden_size} and {spec.vocab_size}."
+                f"{self.selector_top_k} tokens, not {hidden_size} and {vocab_size}."
             )
 
-    def wrapper(self, spec: DrafterSpec, rngs: nnx.Rngs) -> Convolutions:
-        return Convolutions(spec.hidden_size, self.conv_kernel_size, self.conv_group_size, rngs)
+    def wrapper(self, hidden_size: int, kernels: Kernels) -> Convolutions:
+        return Convolutions(hidden_size, self.conv_kernel_size, self.conv_group_size, kernels)
 
-    def heads(self, spec: DrafterSpec, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
-        selector = Selector(spec.hidden_size, spec.vocab_size, self.selector_rank, rngs)
+    def heads(
+        self, hidden_size: int, vocab_size: int, vocabulary: Subset, kernels: Kernels
+    ) -> dict[str, nnx.Module]:
+        selector = Selector(hidden_size, vocab_size, self.selector_rank, kernels)
         return {"candidate_selector": selector}
 
-    def initial_weight(self, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
-        """The convolutions start as the identity, and the selector changes no logit."""
-        if not name.endswith(("base_kernel", "kernel_projection.weight", "successor_codebook")):
-            return super().initial_weight(name, shape)
-        weight = np.zeros(shape, np.float32)
-        if name.endswith("base_kernel"):
-            weight[:, 0] = 1
-        return weight
-
-    def score(self, drafter: Drafter, states: Float[Array, "rows H"], scorer: Scorer) -> Scores:
+    def score(self, heads: Any, states: Float[Array, "rows H"], scorer: Scorer) -> Scores:
         """Adds the selector's cross-entropy over the candidates, given the true previous token."""
         scores, labels = scorer.score(states, self.selector_top_k), scorer.labels
         assert scores.top is not None
         found = (scores.top == labels[:, None]).any(-1)
         rows = scores.top.at[:, -1].set(jnp.where(found, scores.top[:, -1], labels))
-        logits = drafter.spec.squash(_dots(states, scorer.matrix[rows]))
-        selector: Any = drafter.candidate_selector  # type: ignore[attr-defined]
-        logits += selector(states, scorer.previous, scorer.vocabulary.tokens_at(rows))
+        logits = scorer.transform(_dots(states, scorer.matrix[rows]))
+        logits += heads.candidate_selector(
+            states, scorer.previous, scorer.vocabulary.tokens_at(rows)
+        )
         label = jnp.where(rows == labels[:, None], logits, 0.0).sum(-1)
         loss = scores.loss + jax.nn.logsumexp(logits, -1) - label
         return scores._replace(loss=loss, hit=found & (label == logits.max(-1)))
 
     def choose(
         self,
-        drafter: Drafter,
+        heads: Any,
         states: Float[Array, "A S H"],
-        head: Float[Array, "V H"],
+        readout: Readout,
         anchor_tokens: Int[Array, " A"],
     ) -> Int[Array, "A S"]:
         def best(rows: Array) -> tuple[Array, Array]:
-            return top_tokens(wide_logits(rows, head), self.selector_top_k)
+            return top_tokens(wide_logits(rows, readout.matrix), self.selector_top_k)
 
         def next_token(previous: Array, slot: Any) -> tuple[Array, Array]:
             own, logits, candidates = slot
-            selector: Any = drafter.candidate_selector  # type: ignore[attr-defined]
-            scores = drafter.spec.squash(logits) + selector(own, previous, candidates)
+            scores = readout.transform(logits) + heads.candidate_selector(own, previous, candidates)
             token = jnp.take_along_axis(candidates, scores.argmax(-1)[:, None], 1)[:, 0]
             return token, token
 
         by_slot = states.swapaxes(0, 1)
-        top = by_chunks(best, head, by_slot.reshape(-1, states.shape[-1]))
+        top = by_chunks(best, readout.head, by_slot.reshape(-1, states.shape[-1]))
         slots = by_slot, *(x.reshape(*by_slot.shape[:2], -1) for x in top)
         return jax.lax.scan(next_token, anchor_tokens, slots)[1].T

@@ -1,9 +1,7 @@
 """DSpark: every slot predicts, the previous token biases its logits, and it rates its own draft."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,28 +10,26 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from dflash_jax.drafter.layers import Linear, lookup
-from dflash_jax.drafter.scoring import Scorer
+from dflash_jax.drafter.scoring import Readout, Scorer
+from dflash_jax.drafter.subset import Subset
 from dflash_jax.drafter.variants.dflash import DFlash
-from dflash_jax.kernels import terms
-from dflash_jax.kernels.distillation import score_logits
-from dflash_jax.kernels.vocabulary import Scores, by_chunks, wide_logits
-
-if TYPE_CHECKING:
-    from dflash_jax.drafter.model import Drafter
-    from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.kernels.interface import Kernels
+from dflash_jax.kernels.loss import Scores, terms
+from dflash_jax.kernels.loss.distillation import score_logits
+from dflash_jax.kernels.loss.head import by_chunks, wide_logits
 
 
 class MarkovHead(nnx.Module):
     """The logits gain w2·w1[previous token]."""
 
-    def __init__(self, tokens: int, rows: int, rank: int, rngs: nnx.Rngs) -> None:
-        self.markov_w1 = Linear(rank, tokens, rngs)
-        self.markov_w2 = Linear(rank, rows, rngs)
+    def __init__(self, tokens: int, rows: int, rank: int, kernels: Kernels) -> None:
+        self.markov_w1 = Linear(rank, tokens, kernels)
+        self.markov_w2 = Linear(rank, rows, kernels)
 
 
 class ConfidenceHead(nnx.Module):
-    def __init__(self, inputs: int, rngs: nnx.Rngs) -> None:
-        self.proj = Linear(inputs, 1, rngs, bias=True)
+    def __init__(self, inputs: int, kernels: Kernels) -> None:
+        self.proj = Linear(inputs, 1, kernels, bias=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,34 +65,32 @@ class DSpark(DFlash):
             own["dspark_bonus_anchor"] = True
         return shared | shared["dflash_config"] | own
 
-    def heads(self, spec: DrafterSpec, rngs: nnx.Rngs) -> dict[str, nnx.Module]:
-        rows, rank = spec.vocabulary.size(spec.vocab_size), self.markov_rank
-        heads: dict[str, nnx.Module] = {
-            "markov_head": MarkovHead(spec.vocab_size, rows, rank, rngs)
-        }
+    def heads(
+        self, hidden_size: int, vocab_size: int, vocabulary: Subset, kernels: Kernels
+    ) -> dict[str, nnx.Module]:
+        rows, rank = vocabulary.size(vocab_size), self.markov_rank
+        heads: dict[str, nnx.Module] = {"markov_head": MarkovHead(vocab_size, rows, rank, kernels)}
         if self.enable_confidence_head:
-            inputs = spec.hidden_size + rank * self.confidence_head_with_markov
-            heads["confidence_head"] = ConfidenceHead(inputs, rngs)
+            inputs = hidden_size + rank * self.confidence_head_with_markov
+            heads["confidence_head"] = ConfidenceHead(inputs, kernels)
         return heads
 
     def counted(self, supervised: Bool[Array, "A S"]) -> Bool[Array, "A S"]:
         """Supervision ends at a block's first unsupervised slot."""
         return jnp.cumprod(supervised, axis=1) > 0
 
-    def score(self, drafter: Any, states: Float[Array, "rows H"], scorer: Scorer) -> Scores:
+    def score(self, heads: Any, states: Float[Array, "rows H"], scorer: Scorer) -> Scores:
         """Adds the confidence's cross-entropy against the overlap of drafter and teacher."""
-        markov, teacher = drafter.markov_head, scorer.teacher
+        markov, teacher = heads.markov_head, scorer.teacher
         assert teacher is not None
-        previous, w2 = (
-            lookup(markov.markov_w1.weight[...], scorer.previous),
-            markov.markov_w2.weight[...],
-        )
+        previous = lookup(markov.markov_w1.weight[...], scorer.previous)
+        w2 = markov.markov_w2.weight[...]
         w2 = w2 if len(w2) == len(scorer.matrix) else scorer.vocabulary.rows_of(w2)
 
         # w2 needs the logits' gradient once the slots' weights are known, so they are recomputed.
         @jax.checkpoint
         def chunk(states: Array, previous: Array, labels: Array, at: Array) -> tuple[Scores, Array]:
-            logits = drafter.spec.squash(wide_logits(states, scorer.matrix))
+            logits = scorer.transform(wide_logits(states, scorer.matrix))
             logits, log_p = logits + wide_logits(previous, w2), teacher(at)
             overlap = terms.overlap(jax.nn.log_softmax(jax.lax.stop_gradient(logits)), log_p)
             return score_logits(logits, labels, log_p, scorer.terms)[0], overlap[0][:, 0]
@@ -105,25 +99,28 @@ class DSpark(DFlash):
         if not self.enable_confidence_head:
             return scores
         inputs = [states, previous] if self.confidence_head_with_markov else [states]
-        confidence = drafter.confidence_head.proj(jnp.concatenate(inputs, -1))[:, 0]
-        doubt = optax.sigmoid_binary_cross_entropy(confidence.astype(jnp.float32), overlap)
-        return scores._replace(loss=scores.loss + doubt)
+        confidence = heads.confidence_head.proj(jnp.concatenate(inputs, -1))[:, 0]
+        confidence_loss = optax.sigmoid_binary_cross_entropy(
+            confidence.astype(jnp.float32), overlap
+        )
+        return scores._replace(loss=scores.loss + confidence_loss)
 
     def choose(
         self,
-        drafter: Drafter,
+        heads: Any,
         states: Float[Array, "A S H"],
-        head: Float[Array, "V H"],
+        readout: Readout,
         anchor_tokens: Int[Array, " A"],
     ) -> Int[Array, "A S"]:
-        spec, markov = drafter.spec, drafter.markov_head  # type: ignore[attr-defined]
+        markov = heads.markov_head
         w1, w2 = markov.markov_w1.weight[...], markov.markov_w2.weight[...]
 
         def best(own: Array, previous: Array) -> Array:
-            return (spec.squash(wide_logits(own, head)) + wide_logits(w1[previous], w2)).argmax(-1)
+            logits = readout.transform(wide_logits(own, readout.matrix))
+            return (logits + wide_logits(w1[previous], w2)).argmax(-1)
 
         def next_token(previous: Array, own: Array) -> tuple[Array, Array]:
-            token = spec.vocabulary.tokens_at(by_chunks(best, head, own, previous))
+            token = readout.vocabulary.tokens_at(by_chunks(best, readout.head, own, previous))
             return token, token
 
         return jax.lax.scan(next_token, anchor_tokens, states.swapaxes(0, 1))[1].T

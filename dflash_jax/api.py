@@ -1,0 +1,301 @@
+"""The public functions. Every command is one of them plus printing.
+
+Each checks its arguments before it imports jax or torch, so that a typo is refused at once.
+"""
+
+from __future__ import annotations
+
+import numbers
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dflash_jax.config import keys
+from dflash_jax.config.keys import Settings
+from dflash_jax.config.sources import gather
+from dflash_jax.config.stored import read_stored
+from dflash_jax.data.records import Records
+from dflash_jax.data.sources import Dataset, find_data
+from dflash_jax.errors import UserError, did_you_mean
+from dflash_jax.evaluation.summary import Evaluation
+from dflash_jax.files import cache_home
+from dflash_jax.generation.job import GeneratedChats, generate, output_path
+from dflash_jax.planning.cards import CARDS
+from dflash_jax.run.cluster import Cluster
+from dflash_jax.run.folder import run_around
+from dflash_jax.run.request import dataset_of, read_request, require
+from dflash_jax.run.result import TrainedRun
+
+if TYPE_CHECKING:
+    from dflash_jax.planning.splits import Plan
+    from dflash_jax.run.export import Export
+    from dflash_jax.run.prepare import PreparedData
+
+Name = str | os.PathLike[str]
+Data = Name | Sequence[Any] | Any  # the last is a datasets.Dataset
+
+_EVAL_KEYS = "data.thinking", "train.gpus"  # beside those of the target
+_FROM_A_RUN = "target.model", "data.thinking"
+
+
+def train_drafter(
+    target: Name | None = None,
+    data: Data | None = None,
+    out: Name | None = None,
+    config: Name | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> TrainedRun:
+    """Train a drafter, or resume the run in `out`.
+
+    An interrupt saves a checkpoint before it is raised, so the same call goes on from there.
+
+    Args:
+        target: the model to speed up: a transformers folder or hub id.
+        data: a path, glob or hub id, a list of those, a list of rows or a `datasets.Dataset`.
+        out: the run folder.
+        config: a YAML file or a recipe's name. It, or a run in `out`, may supply the other three.
+        settings: config keys over it, such as `{"train.steps": 200}`.
+    """
+    given, rows = _settings_and_rows(target, data, out, config, settings)
+    request, cluster = read_request(given, rows), Cluster.from_environment()
+    from dflash_jax.run.launch import train
+
+    return train(request, cluster)
+
+
+def evaluate_drafter(
+    drafter: Name | Sequence[Name],
+    data: Data,
+    target: Name | None = None,
+    max_new_tokens: int = 256,
+    *,
+    prompts: int | None = None,
+    temperature: float = 0.0,
+    seed: int = 0,
+    tree_budgets: Sequence[int] | str | None = None,
+    plot: Name | None = None,
+    cache: Name | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Evaluation:
+    """Measure acceptance lengths on the target's own answers. Returns what `eval --json` prints.
+
+    Args:
+        drafter: a run, checkpoint, export or hub id, or a list of them to compare.
+        data: prompts or chats, as `train_drafter` takes them. Each of several paths is a set.
+        target: by default that of the first run among the drafters.
+        max_new_tokens: the longest answer.
+        prompts: use only the first so many of each set.
+        temperature: of the answers. Drafts stay greedy.
+        seed: of sampled answers.
+        tree_budgets: also measure draft trees of these many nodes.
+        plot: a .png, .svg or .pdf to draw the results in.
+        cache: a folder that keeps the answers. By default it is in ~/.cache.
+        settings: `target.*`, `data.thinking` and `train.gpus`.
+    """
+    names = [_name("drafter", name) for name in _listed(drafter)]
+    if not names:
+        raise UserError("Name a drafter: a run, a checkpoint, an export or a hub id.")
+    config = keys.build(_evaluation_settings(names, target, tree_budgets, settings))
+    max_new_tokens = _whole("max_new_tokens", max_new_tokens, least=2)
+    prompts = None if prompts is None else _whole("prompts", prompts, least=1)
+    seed = _whole("seed", seed, least=0, most=2**32 - 1)
+    if not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) <= 100):
+        raise UserError(f"temperature takes a number from 0 to 100, not {temperature!r}.")
+    picture = None if plot is None else Path(_name("plot", plot))
+    if picture and not (
+        picture.suffix.lower() in (".png", ".svg", ".pdf") and picture.parent.is_dir()
+    ):
+        raise UserError(f"The plot {plot} must be a .png, .svg or .pdf in a folder that exists.")
+    if _names_files(data):
+        datasets = [find_data("--data", os.fspath(name)) for name in _listed(data)]
+    else:
+        datasets = [Dataset((Records(data),))]
+    from dflash_jax.run.evaluate import evaluate
+
+    results = evaluate(
+        config,
+        names,
+        datasets,
+        prompts=prompts,
+        max_new_tokens=max_new_tokens,
+        temperature=float(temperature),
+        seed=seed,
+        cache=Path(_name("cache", cache)).expanduser() if cache else cache_home() / "answers",
+    )
+    if picture:
+        from dflash_jax.plots.acceptance import plot_evaluation
+
+        plot_evaluation(results).savefig(picture)
+    return Evaluation(target=config.target.model, temperature=float(temperature), results=results)
+
+
+def export_drafter(
+    drafter: Name, folder: Name, *, step: int | None = None, target: Name | None = None
+) -> Export:
+    """Write a drafter as engines load it, with a model card, and read it back.
+
+    Args:
+        drafter: a run, checkpoint, export or hub id.
+        folder: where to write it. Only an earlier export is replaced.
+        step: this checkpoint of the run. By default its best drafter.
+        target: by default the run's.
+    """
+    name, destination = _name("drafter", drafter), _name("folder", folder)
+    step = None if step is None else _whole("step", step)
+    model = None if target is None else _name("target", target)
+    from dflash_jax.run.export import export
+
+    return export(name, destination, step, model)
+
+
+def generate_chats(
+    target: Name | None = None,
+    data: Data | None = None,
+    out: Name | None = None,
+    settings: Mapping[str, Any] | None = None,
+    config: Name | None = None,
+) -> GeneratedChats:
+    """Have the target write the answers to prompts or chats. The same call resumes.
+
+    The arguments are those of `train_drafter`, but `out` is a .jsonl file or a folder for one.
+    With `generate.server` among the settings, `target` is the served model's name.
+    """
+    given, rows = _settings_and_rows(target, data, out, config, settings)
+    asked = keys.build(given)
+    require(asked, rows)
+    path, dataset = output_path(asked.out), dataset_of(asked, rows)
+    if asked.generate.server:
+        from dflash_jax.generation.server import Server
+
+        return generate(asked, dataset, path, Server(asked))
+
+    from dflash_jax.generation.in_process import InProcess
+    from dflash_jax.run.devices import gpus_for_target_alone
+    from dflash_jax.target.info import read_target
+    from dflash_jax.target.isolation import torch_defaults
+
+    with torch_defaults():
+        info = read_target(asked.target.model, asked.target.trust_remote_code)
+        writer = InProcess(asked, info, gpus_for_target_alone(asked.target, info))
+        return generate(asked, dataset, path, writer)
+
+
+def plan_run(
+    target: Name | None = None,
+    data: Data | None = None,
+    gpus: int | None = None,
+    card: str = "h100",
+    *,
+    out: Name | None = None,
+    config: Name | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Plan:
+    """Estimate the memory, steps and time of `train_drafter`. Returns what `plan --json` prints.
+
+    It loads no weights and leaves `out` alone.
+
+    Args:
+        gpus: of one host. By default those that are found.
+        card: their kind, such as "h100" or "a100".
+    """
+    given, rows = _settings_and_rows(target, data, out, config, settings)
+    gpus = None if gpus is None else _whole("gpus", gpus, least=1, most=256)
+    if (card := str(card).lower()) not in CARDS:
+        raise UserError(f"Unknown card {card!r}. {did_you_mean(card, CARDS)}")
+    with tempfile.TemporaryDirectory() as empty:
+        request = read_request(given | {"out": given.get("out") or empty}, rows)
+        from dflash_jax.run.forecast import forecast
+
+        return forecast(request, gpus, card)
+
+
+def prepare_data(
+    target: Name | None = None,
+    data: Data | None = None,
+    out: Name | None = None,
+    config: Name | None = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    show: int = 0,
+) -> PreparedData:
+    """Tokenize the data for a run in `out`, or without `out` just check it.
+
+    The arguments are those of `train_drafter`. The result has the first `show` documents as text.
+    """
+    given, rows = _settings_and_rows(target, data, out, config, settings)
+    show = _whole("show", show, least=0)
+    with tempfile.TemporaryDirectory() as scratch:
+        request = read_request(given | {"out": given.get("out") or scratch}, rows)
+        from dflash_jax.run.prepare import prepare
+
+        return prepare(request, show)
+
+
+def _settings_and_rows(
+    target: Name | None,
+    data: Data | None,
+    out: Name | None,
+    config: Name | None,
+    settings: Mapping[str, Any] | None,
+) -> tuple[Settings, Records | None]:
+    """The arguments over `settings` over `config`; and the data, if it is not in files."""
+    rows = None if data is None or _names_files(data) else Records(data)
+    arguments = {
+        "target.model": None if target is None else _name("target", target),
+        "data.path": None if rows else data,
+        "out": None if out is None else _name("out", out),
+    }
+    given = _flat(settings) | {key: value for key, value in arguments.items() if value is not None}
+    return gather(None if config is None else _name("config", config), given), rows
+
+
+def _evaluation_settings(
+    drafters: Sequence[str],
+    target: Name | None,
+    tree_budgets: Sequence[int] | str | None,
+    settings: Mapping[str, Any] | None,
+) -> Settings:
+    given, _ = _settings_and_rows(target, None, None, None, settings)
+    for key in given:
+        if not (key.startswith("target.") or key in _EVAL_KEYS):
+            raise UserError(f"eval does not use {key}. `dflash-jax eval --help` has its options.")
+    if tree_budgets:
+        if isinstance(tree_budgets, str):
+            tree_budgets = tree_budgets.replace("all", "16,32,64,128,256,512,1024")
+        given |= keys.check({"train.tree_budgets": tree_budgets})
+    if run := next(filter(None, map(run_around, map(Path, drafters))), None):
+        stored = read_stored(run.config)
+        given = {key: stored[key] for key in _FROM_A_RUN if key in stored} | given
+    if not given.get("target.model"):
+        raise UserError("Missing --target, which only a run folder implies.")
+    return given
+
+
+def _flat(settings: Mapping[str, Any] | None) -> Settings:
+    if not isinstance(settings, Mapping | None):
+        raise UserError('settings takes a dictionary, such as {"train.steps": 200}.')
+    return keys.flatten(settings or {})
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _names_files(data: Data) -> bool:
+    names = _listed(data)
+    return bool(names) and all(isinstance(name, str | os.PathLike) for name in names)
+
+
+def _name(argument: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise UserError(f"{argument} takes a path or a name, not a {type(value).__name__}.")
+    return os.fspath(value)
+
+
+def _whole(argument: str, value: Any, least: int = 0, most: int = 2**53) -> int:
+    if not (isinstance(value, numbers.Integral) and least <= int(value) <= most):
+        limit = f"from {least} to {most:,}" if most < 2**53 else f"of at least {least}"
+        raise UserError(f"{argument} takes a whole number {limit}, not {value!r}.")
+    return int(value)

@@ -1,0 +1,283 @@
+"""The commands. Each is a function of `api.py` plus printing."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dflash_jax import api
+from dflash_jax.cli import tables, terminal
+from dflash_jax.config.sources import recipes
+from dflash_jax.errors import UserError
+from dflash_jax.logs import log, printable
+from dflash_jax.planning.cards import CARDS
+from dflash_jax.run.cluster import Cluster
+
+KEYS_HELP = tables.keys_help()
+
+
+def _new_app() -> typer.Typer:
+    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _option(meaning: str, *names: str, **details: Any) -> Any:
+    return typer.Option(*names, help=meaning, **details)
+
+
+app, train_app = _new_app(), _new_app()
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG] [KEY=VALUE]...",
+        help=f"A YAML file or a recipe ({', '.join(recipes())}), and settings over it.",
+    ),
+]
+Target = Annotated[str | None, _option("The model to speed up (target.model).", metavar="MODEL")]
+Data = Annotated[str | None, _option("The chats (data.path).", metavar="PATH")]
+Out = Annotated[str | None, _option("The run folder.", metavar="DIR")]
+TargetGpus = Annotated[str | None, _option("Sets target.gpus.", metavar="0,1")]
+DrafterGpus = Annotated[str | None, _option("Sets train.gpus.", metavar="2,3")]
+RunName = Annotated[str | None, _option("Sets wandb.run_name.", metavar="NAME")]
+Json = Annotated[bool, _option("Print one JSON object.", "--json")]
+
+
+def _split(words: Iterable[str]) -> tuple[list[str], dict[str, str]]:
+    """The words that name something, and the settings among them."""
+    names, settings = [], {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if equals and not os.path.exists(word):
+            settings[key.strip()] = value
+        else:
+            names.append(word)
+    return names, settings
+
+
+def _flags(
+    target_gpus: str | None,
+    drafter_gpus: str | None,
+    wandb_run_name: str | None = None,
+    server: str | None = None,
+) -> dict[str, str]:
+    settings = {
+        "target.gpus": target_gpus,
+        "train.gpus": drafter_gpus,
+        "wandb.run_name": wandb_run_name,
+        "generate.server": server,
+    }
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _config_and_settings(
+    words: list[str] | None, flags: dict[str, str]
+) -> tuple[str | None, dict[str, str]]:
+    configs, settings = _split(words or [])
+    if len(configs) > 1:
+        raise UserError(f"Give one config, not {configs}. Other settings are written key=value.")
+    return configs[0] if configs else None, settings | flags
+
+
+def _numbers(flag: str, text: str, most: int) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and len(word) < 10 and int(word) <= most for word in words):
+        raise UserError(f"{flag} takes whole numbers of up to {most:,}, such as 3,9; not {text!r}.")
+    return list(map(int, words))
+
+
+@app.callback(no_args_is_help=True, epilog=KEYS_HELP)
+def _overview() -> None:
+    """Train DFlash drafters for speculative decoding."""
+
+
+@app.command(epilog=KEYS_HELP)
+@train_app.command(epilog=KEYS_HELP)
+def train(
+    words: Words = None,
+    target: Target = None,
+    data: Data = None,
+    out: Out = None,
+    target_gpus: TargetGpus = None,
+    drafter_gpus: DrafterGpus = None,
+    wandb_run_name: RunName = None,
+) -> None:
+    """Train a drafter for a target model on chats, or resume the run in --out."""
+    with terminal.running(), terminal.leaving_promptly(Cluster.from_environment()):
+        config, settings = _config_and_settings(
+            words, _flags(target_gpus, drafter_gpus, wandb_run_name)
+        )
+        api.train_drafter(target, data, out, config, settings)
+
+
+@app.command(epilog=KEYS_HELP)
+def prepare(
+    words: Words = None,
+    target: Target = None,
+    data: Data = None,
+    out: Out = None,
+    target_gpus: TargetGpus = None,
+    drafter_gpus: DrafterGpus = None,
+    wandb_run_name: RunName = None,
+    show: Annotated[
+        int, _option("Print N documents, supervised tokens marked.", min=0, metavar="N")
+    ] = 0,
+    as_json: Json = False,
+) -> None:
+    """Tokenize the data for a run in --out, or without it just check the data."""
+    with terminal.running(logs_to_stderr=as_json):
+        config, settings = _config_and_settings(
+            words, _flags(target_gpus, drafter_gpus, wandb_run_name)
+        )
+        prepared = api.prepare_data(target, data, out, config, settings, show=show)
+        for number, document in enumerate(prepared.documents, 1):
+            terminal.show_marked(f"document {number}, {document.tokens} tokens", document.pieces)
+    if as_json:
+        print(json.dumps(prepared.counts))
+
+
+@app.command(epilog=KEYS_HELP)
+def generate(
+    words: Words = None,
+    target: Target = None,
+    data: Data = None,
+    out: Annotated[
+        str | None, _option("A .jsonl file, or a folder for one.", metavar="PATH")
+    ] = None,
+    target_gpus: TargetGpus = None,
+    drafter_gpus: DrafterGpus = None,
+    wandb_run_name: RunName = None,
+    server: Annotated[str | None, _option("Sets generate.server.", metavar="URL")] = None,
+) -> None:
+    """Have the target write the answers to chats or prompts. The same command resumes."""
+    with terminal.running():
+        flags = _flags(target_gpus, drafter_gpus, wandb_run_name, server or None)
+        config, settings = _config_and_settings(words, flags)
+        api.generate_chats(target, data, out, settings, config)
+
+
+@app.command(epilog=KEYS_HELP)
+def plan(
+    words: Words = None,
+    target: Target = None,
+    data: Data = None,
+    out: Out = None,
+    target_gpus: TargetGpus = None,
+    drafter_gpus: DrafterGpus = None,
+    wandb_run_name: RunName = None,
+    gpus: Annotated[
+        int | None, _option("GPUs of one host. Default: those found.", min=1, max=256)
+    ] = None,
+    card: Annotated[str, _option(f"One of {', '.join(CARDS)}.")] = "h100",
+    as_json: Json = False,
+) -> None:
+    """Estimate a run's memory, steps and time, and the best split of GPUs. Loads no weights."""
+    with terminal.running(logs_to_stderr=True):
+        config, settings = _config_and_settings(
+            words, _flags(target_gpus, drafter_gpus, wandb_run_name)
+        )
+        result = api.plan_run(target, data, gpus, card, out=out, config=config, settings=settings)
+    print(json.dumps(result) if as_json else tables.describe_plan(result))
+
+
+@app.command("eval")
+def evaluate(
+    drafters: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="DRAFTER... [KEY=VALUE]...",
+            help="Runs, checkpoints, exports or hub ids; and target.* or data.thinking settings.",
+        ),
+    ],
+    data: Annotated[list[str], _option("Prompts or chats. May be repeated.", metavar="PATH")],
+    target: Annotated[str | None, _option("Default: the first run's.", metavar="MODEL")] = None,
+    prompts: Annotated[int | None, _option("Use the first N of each.", min=1, metavar="N")] = None,
+    max_new_tokens: Annotated[int, _option("Longest answer.", min=2)] = 256,
+    temperature: Annotated[float, _option("Of the answers; drafts stay greedy.", min=0)] = 0.0,
+    seed: Annotated[int, _option("Of sampled answers.", min=0, max=2**32 - 1)] = 0,
+    tree_budget: Annotated[
+        list[str] | None, _option("Also trees of N nodes, or `all` for 16 to 1,024.", metavar="N,N")
+    ] = None,
+    plot: Annotated[Path | None, _option("Write a .png, .svg or .pdf.", metavar="FILE")] = None,
+    cache: Annotated[
+        Path | None, _option("Keeps the answers. Default: in ~/.cache.", metavar="DIR")
+    ] = None,
+    target_gpus: TargetGpus = None,
+    drafter_gpus: DrafterGpus = None,
+    as_json: Json = False,
+) -> None:
+    """Measure the acceptance length of drafters, on the same answers of their target."""
+    with terminal.running(logs_to_stderr=True):
+        names, settings = _split(drafters)
+        result = api.evaluate_drafter(
+            names,
+            data,
+            target,
+            max_new_tokens,
+            prompts=prompts,
+            temperature=temperature,
+            seed=seed,
+            tree_budgets=",".join(tree_budget or []),
+            plot=plot,
+            cache=cache,
+            settings=settings | _flags(target_gpus, drafter_gpus),
+        )
+    print(
+        json.dumps(result) if as_json else printable(tables.describe_evaluation(result["results"]))
+    )
+
+
+@app.command()
+def export(
+    run: Annotated[
+        str, typer.Argument(help="A run, a checkpoint, or a drafter's folder or hub id.")
+    ],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="Where to write it.")],
+    step: Annotated[
+        int | None, _option("This checkpoint of the run. Default: its best drafter.")
+    ] = None,
+    target: Annotated[str | None, _option("Default: the run's.", metavar="MODEL")] = None,
+) -> None:
+    """Write a drafter as engines load it, with a model card, and print how to serve it."""
+    with terminal.running():
+        exported = api.export_drafter(run, folder, step=step, target=target)
+        log.info("wrote %s, and read it back unchanged", folder)
+        for engine, command in exported.commands.items():
+            log.info("\n# %s\n%s", engine, command)
+
+
+@app.command()
+def masks(
+    run: Annotated[
+        str | None, typer.Argument(help="A run. Default: a layout from the flags.")
+    ] = None,
+    out: Annotated[Path, _option("The folder for the pictures.", metavar="DIR")] = Path("masks"),
+    step: Annotated[int, _option("Of the run.")] = 1,
+    pack: Annotated[int, _option("Of that step.")] = 0,
+    block: Annotated[int, _option("The block of that pack to zoom in on.", min=0)] = 0,
+    attention: Annotated[
+        bool, _option("Also the drafter's attention; loads the target.", "--attention")
+    ] = False,
+    documents: Annotated[str, _option("Without a run: their lengths.", metavar="N,N")] = "14,18",
+    anchors: Annotated[str | None, _option("Without a run. Default: drawn.", metavar="N,N")] = None,
+    block_size: Annotated[int, _option("Without a run.", min=1, max=256)] = 4,
+    window: Annotated[
+        int | None, _option("Without a run: draw a sliding layer too.", min=1, max=2**30)
+    ] = None,
+) -> None:
+    """Draw attention masks, and the tiles that the kernels visit."""
+    with terminal.running():
+        import dflash_jax.cli.masks as masks  # it imports jax
+
+        if run:
+            pictures = masks.of_run(run, step, pack, block, attention)
+        elif attention:
+            raise UserError("--attention needs a run, for its trained drafter.")
+        else:
+            at = _numbers("--anchors", anchors, masks.MAX_TOKENS) if anchors else None
+            lengths = _numbers("--documents", documents, masks.MAX_TOKENS)
+            pictures = masks.by_hand(at, block_size, lengths, window)
+        for path in masks.write_pictures(pictures, out):
+            log.info("wrote %s", path)

@@ -1,0 +1,233 @@
+"""Every setting of a run, with its type, default and meaning. None means that it is derived."""
+
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from dflash_jax.config.values import (
+    Choice,
+    Count,
+    Index,
+    Items,
+    Number,
+    Paths,
+    Positive,
+    Share,
+    Switch,
+    SwitchOrFolder,
+    Text,
+    Unset,
+    Weighted,
+)
+
+Term = Literal["ce", "kl", "reverse_kl", "js", "tv", "nla", "lk"]
+
+
+def _key(default: Any, meaning: str, *, fixed: bool = False) -> Any:
+    """A `fixed` key cannot change on resume."""
+    return pydantic.Field(default, description=meaning, frozen=fixed)
+
+
+class _Section(pydantic.BaseModel, frozen=True, extra="forbid", defer_build=True):
+    pass
+
+
+class TargetConfig(_Section, frozen=True):
+    model: Text = _key("", "Folder or hub id of the transformers model to speed up.")
+    gpus: Unset[Items[Index]] = _key(
+        None, "GPUs that run copies of the target. Default: about half of them."
+    )
+    gpus_per_replica: Unset[Count] = _key(
+        None, "GPUs that one copy is spread over. Default: as few as hold it."
+    )
+    dtype: Unset[Choice[Literal["fp32", "bf16"]]] = _key(
+        None, "The target's precision. Default: bf16 on a GPU, fp32 on a CPU."
+    )
+    trust_remote_code: Switch = _key(False, "Run Python code that comes with the model.")
+    compile: Unset[Switch] = _key(
+        None, "Run the target as compiled layers in a CUDA graph. Default: where that works."
+    )
+
+
+class DataConfig(_Section, frozen=True):
+    path: Paths = _key("", "The rows to train on: files, folders, globs or hub ids.")
+    weights: Unset[Items[Positive]] = _key(
+        None, "Each source's share of an epoch's tokens. Default: every row once.", fixed=True
+    )
+    max_rows: Unset[Count] = _key(None, "Use a seeded sample of this many rows.", fixed=True)
+    eval_path: Unset[Paths] = _key(
+        None, "Chats or prompts to evaluate on. Default: held-out chats."
+    )
+    max_length: Unset[Annotated[int, Number(4)]] = _key(
+        None,
+        "Longer chats are cut. Default: pack_tokens, or the target's limit if lower.",
+        fixed=True,
+    )
+    pack_tokens: Unset[Annotated[int, Number(4, 2**20)]] = _key(
+        None, "Tokens in a pack of chats. Default: 4096, or max_length if higher.", fixed=True
+    )
+    thinking: Unset[Switch] = _key(
+        None, "The chat template's enable_thinking. Default: the template's own.", fixed=True
+    )
+    eval_prompts: Unset[Index] = _key(
+        None,
+        "Prompts to evaluate on; 0 turns evaluation off. Default: 64, at most a tenth of the data.",
+        fixed=True,
+    )
+    eval_tokens: Annotated[int, Number(2)] = _key(256, "Longest answer in evaluation.", fixed=True)
+    max_skipped: Share = _key(
+        0.1, "Stop if more than this share of rows, and more than 10, is unusable."
+    )
+    feature_cache: SwitchOrFolder = _key(
+        False, "Keep the target's features on disk: true for the run folder, or a folder to share."
+    )
+
+
+class DrafterConfig(_Section, frozen=True):
+    kind: Unset[Choice[Literal["dflash", "dflash2", "dspark"]]] = _key(
+        None, "The drafter's architecture. Default: dflash.", fixed=True
+    )
+    layers: Unset[Annotated[int, Number(1, 64)]] = _key(None, "Depth. Default: 5.", fixed=True)
+    block_size: Unset[Annotated[int, Number(2, 256)]] = _key(
+        None, "Slots in a block, the anchor's included. Default: 16; 7 for dspark.", fixed=True
+    )
+    target_layers: Unset[Items[Annotated[int, Number()]]] = _key(
+        None, "Zero-based target layers to read. Default: one per drafter layer.", fixed=True
+    )
+    layer_types: Unset[Items[Choice[Literal["full", "sliding"]]]] = _key(
+        None, "Each layer's attention. Default: sliding with a window, else full.", fixed=True
+    )
+    window: Unset[Count] = _key(None, "Tokens that a sliding layer sees.", fixed=True)
+    causal: Unset[Switch] = _key(
+        None, "Hide a block's later slots. Default: in sliding layers only.", fixed=True
+    )
+    mask_token_id: Unset[Annotated[int, Number()]] = _key(
+        None, "Fills undrafted slots. Default: a spare row or unused special token.", fixed=True
+    )
+    heads: Unset[Count] = _key(None, "Query heads. Default: from the target.", fixed=True)
+    kv_heads: Unset[Count] = _key(
+        None, "Key and value heads. Default: from the target.", fixed=True
+    )
+    head_dim: Unset[Annotated[int, Number(2)]] = _key(
+        None, "Head size. Default: from the target.", fixed=True
+    )
+    intermediate_size: Unset[Count] = _key(None, "MLP width. Default: from the target.", fixed=True)
+    rope_theta: Unset[Positive] = _key(None, "RoPE base. Default: from the target.", fixed=True)
+    vocabulary: Unset[Annotated[int, Number(2)]] = _key(
+        None,
+        "Draft only this many of the data's commonest tokens. Only vLLM serves that.",
+        fixed=True,
+    )
+    init_from: Unset[Text] = _key(
+        None, "A drafter to start from: a run, checkpoint, export or hub id.", fixed=True
+    )
+
+
+class LossConfig(_Section, frozen=True):
+    terms: Unset[Weighted[Choice[Term]]] = _key(
+        None, "Weight of each loss term. Default: ce; dspark has its own."
+    )
+    labels: Choice[Literal["data", "target"]] = _key(
+        "data", "The labels of ce: the data's tokens, or the target's top ones."
+    )
+    weighting: Unset[Choice[Literal["decay", "dpace"]]] = _key(
+        None, "How a block's slots are weighted. Default: dpace; decay with a gamma or dspark."
+    )
+    gamma: Unset[Positive] = _key(
+        None, "Decay gives slot k exp(-(k-1)/gamma). Default: 4, 5, 7 for blocks of 8, 10, 16."
+    )
+    vocabulary: Choice[Literal["all", "seen"]] = _key(
+        "seen", "The tokens that the loss's softmax runs over: all, or those in the data."
+    )
+
+
+class OptimConfig(_Section, frozen=True):
+    name: Choice[Literal["adamw", "muon"]] = _key("muon", "The optimizer.", fixed=True)
+    lr: Unset[Positive] = _key(
+        None, "Peak learning rate. Default: 0.0006 for adamw, 0.068/sqrt(hidden size) for muon."
+    )
+    schedule: Choice[Literal["cosine", "linear", "wsd"]] = _key(
+        "linear", "How the rate falls after the warm-up; wsd holds it until the last fifth."
+    )
+    warmup: Share = _key(0.04, "Share of the steps over which the rate rises.")
+    weight_decay: Annotated[float, Number(0)] = _key(
+        0.0, "Decoupled weight decay, on matrices only."
+    )
+    clip: Annotated[float, Number(0)] = _key(1.0, "Largest gradient norm; 0 turns clipping off.")
+
+
+class TrainConfig(_Section, frozen=True):
+    steps: Unset[Index] = _key(None, "Optimizer steps. Default: enough for the epochs.")
+    epochs: Unset[Annotated[float, Number(above=0, most=1e6)]] = _key(
+        None, "Passes over the data. Default: 6."
+    )
+    anchors: Annotated[int, Number(1, 2**20)] = _key(
+        512, "Blocks drafted in each pack.", fixed=True
+    )
+    packs_per_step: Unset[Count] = _key(
+        None,
+        "Packs in a step, over all devices. Default: one per device, or enough to pay for Muon.",
+        fixed=True,
+    )
+    gpus: Unset[Items[Index]] = _key(
+        None, "GPUs that train the drafter. Default: those that the target leaves."
+    )
+    precision: Unset[Choice[Literal["fp32", "bf16", "fp8"]]] = _key(
+        None, "Precision of the drafter's products. Default: bf16 on a GPU, fp32 on a CPU."
+    )
+    attention: Choice[Literal["auto", "hopper", "triton", "xla"]] = _key(
+        "auto", "The kernels' back end; auto takes the fastest that applies."
+    )
+    remat: Switch = _key(False, "Recompute each layer in the backward pass, to save memory.")
+    seed: Annotated[int, Number(0, 2**32 - 1)] = _key(
+        0, "Seeds weights, packs and anchors.", fixed=True
+    )
+    log_every: Count = _key(10, "Steps between log lines.")
+    eval_every: Count = _key(1000, "Steps between evaluations, beside the first and last.")
+    tree_budgets: Unset[Items[Annotated[int, Number(1, 4096)]]] = _key(
+        None, "Also evaluate draft trees of these many nodes."
+    )
+    save_every: Count = _key(1000, "Steps between checkpoints, beside the last.")
+    keep_checkpoints: Count = _key(3, "Newest checkpoints to keep, beside the best.")
+    stall_seconds: Annotated[float, Number(0, 1e6)] = _key(
+        1800.0, "End the run if no step finishes for this long; 0 never does."
+    )
+    profile: Switch = _key(False, "Write a JAX profiler trace of three steps to OUT/profile.")
+
+
+class WandbConfig(_Section, frozen=True):
+    project: Unset[Text] = _key(None, "The project. Default: dflash-jax.")
+    run_name: Unset[Text] = _key(None, "The run's name.")
+    mode: Unset[Choice[Literal["online", "offline", "disabled"]]] = _key(
+        None, "How wandb is used. Default: disabled without a project or name, else wandb's own."
+    )
+
+
+class GenerateConfig(_Section, frozen=True):
+    server: Unset[Text] = _key(
+        None, "An OpenAI-compatible server, such as http://localhost:8000/v1. Default: in process."
+    )
+    key_variable: Text = _key("OPENAI_API_KEY", "The environment variable with the server's key.")
+    temperature: Annotated[float, Number(0, 100)] = _key(
+        0.0, "The target's sampling temperature; 0 is greedy."
+    )
+    max_new_tokens: Count = _key(2048, "Longest answer.")
+    concurrency: Annotated[int, Number(1, 4096)] = _key(64, "Chats that are answered at once.")
+    retries: Annotated[int, Number(0, 100)] = _key(
+        8, "Further tries of a request, each after a longer wait."
+    )
+    timeout: Annotated[float, Number(above=0, most=1e6)] = _key(
+        600.0, "Seconds to wait for one answer."
+    )
+
+
+class Config(_Section, frozen=True):
+    target: TargetConfig
+    data: DataConfig
+    drafter: DrafterConfig
+    loss: LossConfig
+    optim: OptimConfig
+    train: TrainConfig
+    wandb: WandbConfig
+    generate: GenerateConfig
+    out: Text = _key("", "The run folder.")

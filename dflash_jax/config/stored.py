@@ -1,0 +1,73 @@
+"""A run's config.yaml, and what a resumed run may change in it."""
+
+import importlib.metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dflash_jax.config.keys import KEYS, Settings, check, flatten, settings_of
+from dflash_jax.config.schema import Config
+from dflash_jax.config.sources import overlay, read_yaml
+from dflash_jax.errors import UserError
+from dflash_jax.files import check_version, write_text
+from dflash_jax.version import VERSION
+
+FORMAT_VERSION = 1
+# What a run did that was stored before a key existed, where that is not the key's default.
+_BEFORE_THE_KEY = {"loss.vocabulary": "all"}
+_PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "torch", "transformers")
+_RECIPE_SECTIONS = "drafter.", "loss.", "optim."
+_RECIPE_KEYS = {
+    "data.thinking",
+    "data.max_length",
+    "data.pack_tokens",
+    "train.steps",
+    "train.anchors",
+    "train.packs_per_step",
+    "train.precision",
+    "train.seed",
+}
+
+
+def is_stored_config(path: Path) -> bool:
+    return path.is_file() and "format_version" in read_yaml(path)
+
+
+def read_stored(path: Path) -> Settings:
+    stored = flatten(read_yaml(path))
+    check_version(stored.pop("format_version", None), FORMAT_VERSION, path)
+    stored.pop("versions", None)
+    try:
+        return check(_BEFORE_THE_KEY | stored)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def resumed_settings(path: Path, given: Settings) -> Settings:
+    """The stored settings, with those of `given` that may change. No newer default enters."""
+    stored = read_stored(path)
+    fixed = {key for key in given if KEYS[key].frozen}
+    for key in sorted(fixed):
+        if (value := given[key]) not in (None, stored.get(key)):
+            raise UserError(
+                f"{key} is {stored.get(key)} in the run {path.parent} and cannot become {value}. "
+                "Leave it out, or name another --out."
+            )
+    return overlay(stored, {key: value for key, value in given.items() if key not in fixed})
+
+
+def write_stored(path: Path, config: Config) -> None:
+    versions = {"dflash_jax": VERSION} | {p: importlib.metadata.version(p) for p in _PACKAGES}
+    tree = {"format_version": FORMAT_VERSION, **config.model_dump(), "versions": versions}
+    write_text(path, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+
+
+def recipe_notes(config: Config) -> dict[str, Any]:
+    """What an export says of how it was trained. It is meant to be shared, so it names no data."""
+    recipe = {
+        key: value
+        for key, value in settings_of(config).items()
+        if (key.startswith(_RECIPE_SECTIONS) or key in _RECIPE_KEYS) and value is not None
+    }
+    return {"target": config.target.model, "recipe": recipe}

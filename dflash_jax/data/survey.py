@@ -1,0 +1,93 @@
+"""The counts of a dataset for a plan: exact for a small one, and scaled from a sample otherwise."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from dflash_jax.config.schema import DataConfig
+from dflash_jax.data.corpus import Corpus, DataCounts, eval_prompt_count
+from dflash_jax.data.encoder import Encoder
+from dflash_jax.data.mixing import repeats_for
+from dflash_jax.data.packs import fill_packs
+from dflash_jax.data.prepare import open_store
+from dflash_jax.data.rows import Row
+from dflash_jax.data.sources import Dataset
+from dflash_jax.data.store import TokenStore
+from dflash_jax.frontend import Advance
+from dflash_jax.logs import log
+
+SAMPLE_ROWS = 2000  # of each source
+
+
+class Survey(NamedTuple):
+    counts: DataCounts
+    tokens: int  # of all the data
+    positions: Int[np.ndarray, " n"]  # of supervised tokens, each within its document
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sample:
+    name: str
+    chosen: list[Row]
+    hashes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return len(self.chosen)
+
+    def rows(self, advance: Advance) -> Iterator[Row]:
+        return iter(self.chosen)
+
+
+def survey(
+    data: Dataset, asked: DataConfig, encoder: Encoder, pack_tokens: int, scratch: Path
+) -> Survey:
+    """The result reads a token store that is built in the folder `scratch`."""
+    sample, scales = _draw(data)
+    if sampled := scales.max() > 1:
+        log.info("data: the counts are scaled from a sample of %s rows", f"{sample.size:,}")
+    store = open_store(scratch / "tokens", "", sample, encoder, asked.max_skipped)
+    documents = np.arange(len(store.lengths))
+    parts = store.by_source(documents)
+    tokens = scales * [store.lengths[part].sum() for part in parts]
+    positions = np.concatenate([np.flatnonzero(store.document(n)[1]) for n in documents.tolist()])
+    if not sampled:
+        counts = Corpus(store, asked, pack_tokens, data.seed).counts(encoder.vocab_size)
+        return Survey(counts, round(tokens.sum()), positions)
+
+    # A prompt that the sample has once stands for others like it. One that recurs does not.
+    _, first, uses = np.unique(store.groups, return_index=True, return_counts=True)
+    stands_for = np.repeat(scales, [len(part) for part in parts])[first]
+    distinct = round(np.where(uses == 1, stands_for, 1).sum())
+    prompts = eval_prompt_count(asked, distinct)
+    repeats = repeats_for(tokens, asked.path, asked.weights) if asked.weights else 1
+    trained = (tokens * repeats).sum() * (1 if asked.eval_path else 1 - prompts / distinct)
+    packs = math.ceil(trained / _tokens_per_pack(store, pack_tokens))
+    counts = DataCounts(packs, prompts, store, documents, encoder.vocab_size)
+    return Survey(counts, round(tokens.sum()), positions)
+
+
+def _draw(data: Dataset) -> tuple[Dataset, np.ndarray]:
+    """Up to SAMPLE_ROWS rows from all over each source, and how many rows each stands for."""
+    random, seen = np.random.default_rng(data.seed), collections.Counter[int]()
+    kept: list[list[Row]] = [[] for _ in data.sources]
+    for source, row in data.rows():  # reservoir sampling
+        seen[source] += 1
+        if seen[source] <= SAMPLE_ROWS:
+            kept[source].append(row)
+        elif (place := random.integers(seen[source])) < SAMPLE_ROWS:
+            kept[source][place] = row
+    samples = tuple(_Sample(s.name, rows) for s, rows in zip(data.sources, kept, strict=True))
+    return Dataset(samples), np.array([max(1, seen[n] / SAMPLE_ROWS) for n in range(len(kept))])
+
+
+def _tokens_per_pack(store: TokenStore, size: int) -> float:
+    packs = fill_packs(store.lengths.tolist(), size)
+    whole = packs[:-1] or packs  # the last holds only what was left
+    return float(np.mean([store.lengths[pack].sum() for pack in whole]))

@@ -1,0 +1,1 @@
+"""Three ways in which the model saves work, one in each file. None changes its result."""

@@ -1,9 +1,0 @@
-"""Block-sparse attention for Hopper GPUs, in Pallas Mosaic GPU.
-
-In both kernels one warpgroup feeds shared memory through TMA while two multiply with wgmma.
-"""
-
-from dflash_jax.kernels.hopper_backward import backward
-from dflash_jax.kernels.hopper_forward import forward
-
-__all__ = ["backward", "forward"]

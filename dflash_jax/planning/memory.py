@@ -1,0 +1,47 @@
+"""A run's memory, from shapes alone. docs/scaling.md compares it with measurements."""
+
+import dataclasses
+
+from dflash_jax.kernels.loss.distillation import TABLE_LOGITS
+from dflash_jax.kernels.loss.head import CHUNK_LOGITS
+from dflash_jax.planning.arithmetic import weight_count
+from dflash_jax.training.plan import StepPlan
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetSize:
+    weights: int
+    multiplied: int  # weights that each token meets, up to the last tap
+    item_bytes: int
+
+
+def drafter_bytes(plan: StepPlan, devices: int) -> dict[str, float]:
+    """What each drafter device holds at the step's peak."""
+    spec, weights = plan.spec, weight_count(plan)
+    item, each = (4 if plan.precision == "fp32" else 2), -(-plan.packs // devices)
+    rows, hidden = plan.anchors * spec.block_size, spec.hidden_size
+    q_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+
+    layer = rows * (4 * hidden + 3 * q_width + 3 * spec.intermediate_size)
+    layer += (rows + plan.tokens) * 3 * kv_width
+    layers = len(spec.windows)
+    kept = layer + 2 * layers * rows * hidden if plan.remat else layers * layer
+    logits = 2 * min(CHUNK_LOGITS, rows * spec.vocab_size)
+    if plan.objective.distils(spec):  # float32 logits, and the teacher's
+        logits = 2 * logits + 2 * min(plan.tokens * spec.vocab_size, TABLE_LOGITS)
+    # Gradients take the place of activations as the backward pass frees them.
+    working = item * max(kept + logits + 3 * plan.tokens * hidden, weights)
+    return {
+        "weights": item * weights,
+        "masters and moments": (8 if plan.optimizer.name == "muon" else 12) * weights / devices,
+        "embedding and head": 2 * item * spec.vocab_size * hidden,
+        "features": item * each * plan.tokens * plan.feature_width,
+        "activations": working,
+        "float32 gradients": 4 * weights if each > 1 or devices > 1 else 0,
+    }
+
+
+def target_bytes(plan: StepPlan, target: TargetSize) -> float:
+    """One replica: its weights, its features twice, and one layer's activations."""
+    per_token = 2 * plan.feature_width + 16 * plan.spec.hidden_size
+    return target.item_bytes * (target.weights + plan.tokens * per_token)

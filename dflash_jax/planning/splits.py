@@ -1,0 +1,80 @@
+"""The memory and speed of a run on one split of a host's GPUs, as `plan` reports them."""
+
+from typing import Any, NamedTuple, TypedDict
+
+from dflash_jax.planning.cards import GIB, Card
+from dflash_jax.planning.memory import TargetSize, drafter_bytes, target_bytes
+from dflash_jax.planning.timing import drafter_seconds, target_seconds
+from dflash_jax.training.plan import StepPlan
+
+_QUEUED = 2  # steps' worth of features that wait beside the one in use
+
+
+class Split(NamedTuple):
+    target_gpus: int
+    drafter_gpus: int
+    shared: bool
+    per_replica: int  # GPUs that one copy of the target is spread over
+
+
+class Estimate(TypedDict):
+    target_gpus: int
+    drafter_gpus: int
+    shared: bool
+    fits: bool
+    target_gib: float
+    drafter_gib: float
+    step_gib: float
+    drafter_parts_gib: dict[str, float]
+    steps: int
+    step_ms: float
+    tokens_per_s: int
+    seconds: int
+
+
+class Plan(TypedDict):
+    card: str
+    gpus: int
+    tokens: int
+    drafter: dict[str, Any]
+    run: Estimate  # the split that `train` would take
+    splits: list[Estimate]
+    best: Estimate | None
+
+
+def estimate(
+    split: Split,
+    card: Card,
+    target: TargetSize,
+    plan: StepPlan,
+    *,
+    steps: int,
+    packs_per_step: int,
+    pack_flops: float,
+) -> Estimate:
+    replicas, left_over = divmod(split.target_gpus, split.per_replica)
+    parts = drafter_bytes(plan, split.drafter_gpus)
+    step_bytes = sum(parts.values())
+    for_drafter = step_bytes + _QUEUED * parts["features"]
+    for_target = target_bytes(plan, target) / min(split.per_replica, split.target_gpus)
+    drafting = drafter_seconds(plan, pack_flops, card, split.drafter_gpus)
+    extracting = target_seconds(plan, target, card) * packs_per_step / max(replicas, 1)
+    if split.shared:
+        fullest = for_drafter + for_target - parts["embedding and head"]
+        seconds = drafting + extracting
+    else:
+        fullest, seconds = max(for_drafter, for_target), max(drafting, extracting)
+    return Estimate(
+        target_gpus=split.target_gpus,
+        drafter_gpus=split.drafter_gpus,
+        shared=split.shared,
+        fits=not left_over and fullest < 0.95 * card.memory,
+        target_gib=round(for_target / GIB, 1),
+        drafter_gib=round(for_drafter / GIB, 1),
+        step_gib=round(step_bytes / GIB, 1),
+        drafter_parts_gib={name: round(size / GIB, 1) for name, size in parts.items()},
+        steps=steps,
+        step_ms=round(1e3 * seconds, 1),
+        tokens_per_s=round(packs_per_step * plan.tokens / seconds),
+        seconds=round(steps * seconds),
+    )

@@ -1,0 +1,144 @@
+"""A run's drafter: the one that it goes on from, or the one that its target implies."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dflash_jax.config.schema import DrafterConfig
+from dflash_jax.drafter.spec import DrafterSpec, default_taps
+from dflash_jax.drafter.subset import Subset
+from dflash_jax.drafter.variants import VARIANTS
+from dflash_jax.errors import UserError
+from dflash_jax.evaluation.fit import fitted, read_drafter_for
+from dflash_jax.formats.checkpoints import stored_spec
+from dflash_jax.formats.engine import Stored
+from dflash_jax.run.folder import RunFolder
+from dflash_jax.target.info import TargetInfo
+
+
+class Origin(NamedTuple):
+    """What a run goes on from. A run from random weights has neither."""
+
+    spec: DrafterSpec | None = None  # of its checkpoints, or of `warm_start`
+    warm_start: Stored | None = None  # drafter.init_from, until the run has a checkpoint
+
+
+def find_origin(asked: DrafterConfig, folder: RunFolder, info: TargetInfo) -> Origin:
+    if folder.has_checkpoint():
+        name = f"The run {folder.path}"
+        spec = fitted(stored_spec(folder.checkpoints), name, info)
+        _check_unchanged(spec, name, asked)
+        return Origin(spec)
+    if asked.init_from:
+        start = read_drafter_for(asked.init_from, info)
+        _check_unchanged(start.spec, asked.init_from, asked)
+        _check_mask_token(start.spec.mask_token_id, info)
+        return Origin(start.spec, start)
+    return Origin()
+
+
+def derive_spec(asked: DrafterConfig, info: TargetInfo) -> DrafterSpec:
+    """The mask token and a reduced vocabulary are placeholders until the data has been seen."""
+    target, windows = info.config, _windows(asked)
+    variant = VARIANTS[asked.kind or "dflash"]()
+    heads, kv_heads, head_dim = _heads(asked, info)
+    width = None if info.experts else getattr(target, "intermediate_size", None)
+    if (asked.vocabulary or 0) >= target.vocab_size:
+        raise UserError(
+            f"drafter.vocabulary must be below the target's {target.vocab_size} tokens."
+        )
+    if asked.mask_token_id is not None:
+        _check_mask_token(asked.mask_token_id, info)
+    return DrafterSpec(
+        hidden_size=target.hidden_size,
+        intermediate_size=asked.intermediate_size
+        or (width if isinstance(width, int) else 3 * target.hidden_size),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        windows=windows,
+        block_size=asked.block_size or variant.block_size,
+        target_layers=tuple(asked.target_layers or default_taps(info.depth, len(windows))),
+        target_depth=info.depth,
+        vocab_size=target.vocab_size,
+        mask_token_id=asked.mask_token_id or 0,
+        rope_theta=float(asked.rope_theta or info.rope.get("rope_theta") or 1e6),
+        max_positions=info.max_positions,
+        causal=asked.causal,
+        embedding_scale=info.embedding_scale,
+        variant=variant,
+        vocabulary=Subset(tuple(range(asked.vocabulary)) if asked.vocabulary else None),
+    )
+
+
+def _windows(asked: DrafterConfig) -> tuple[int | None, ...]:
+    kinds = asked.layer_types or ["sliding" if asked.window else "full"] * (asked.layers or 5)
+    if asked.layers not in (None, len(kinds)):
+        raise UserError(
+            f"drafter.layer_types lists {len(kinds)} layers, but drafter.layers is {asked.layers}."
+        )
+    if ("sliding" in kinds) != (asked.window is not None):
+        raise UserError("drafter.window and sliding drafter.layer_types need each other.")
+    return tuple(asked.window if kind == "sliding" else None for kind in kinds)
+
+
+def _heads(asked: DrafterConfig, info: TargetInfo) -> tuple[int, int, int]:
+    """The target's heads if they are plain ones of up to 128, else heads of 128 in groups of 4."""
+    target = info.config
+    heads = getattr(target, "num_attention_heads", None) or 1
+    kv_heads = getattr(target, "num_key_value_heads", None) or heads
+    head_dim = getattr(target, "head_dim", None) or target.hidden_size // heads
+    if head_dim > 128 or head_dim % 2 or getattr(target, "kv_lora_rank", None):
+        heads, head_dim = max(1, target.hidden_size // 128), 128
+        kv_heads = max(1, heads // 4)
+    heads = asked.heads or heads
+    dividing = max(n for n in range(1, kv_heads + 1) if heads % n == 0)
+    return heads, asked.kv_heads or dividing, asked.head_dim or head_dim
+
+
+def _check_mask_token(token: int, info: TargetInfo) -> None:
+    if token in info.stop_tokens or token == info.tokenizer.pad_token_id:
+        raise UserError(
+            f"drafter.mask_token_id={token} is the target's end or padding token. Leave it unset, "
+            "or name a token that no text uses."
+        )
+
+
+def choose_mask_token(info: TargetInfo, token_counts: Callable[[], np.ndarray]) -> int:
+    """The first embedding row past the tokenizer, else a special token that nothing uses."""
+    tokenizer, rows = info.tokenizer, info.config.vocab_size
+    if (spare := max(tokenizer.get_vocab().values()) + 1) < rows:
+        return spare
+    used = token_counts()
+    taken = {*info.stop_tokens, tokenizer.pad_token_id, tokenizer.bos_token_id}
+    for token, added in sorted(tokenizer.added_tokens_decoder.items(), reverse=True):
+        in_template = added.content in str(tokenizer.chat_template)
+        if added.special and token < rows and not (token in taken or used[token] or in_template):
+            return token
+    raise UserError(
+        f"{info.name} has no spare embedding row or unused special token. Set "
+        "drafter.mask_token_id to a token that your text never uses."
+    )
+
+
+def drafter_settings(spec: DrafterSpec) -> dict[str, Any]:
+    """The config keys that describe `spec`."""
+    same = "block_size", "heads", "kv_heads", "head_dim", "intermediate_size", "rope_theta"
+    values = {name: getattr(spec, name) for name in (*same, "mask_token_id", "causal")} | {
+        "kind": spec.variant.name,
+        "vocabulary": spec.vocabulary.tokens and len(spec.vocabulary.tokens),
+        "layers": len(spec.windows),
+        "target_layers": list(spec.target_layers),
+        "layer_types": ["sliding" if window else "full" for window in spec.windows],
+        "window": next(filter(None, spec.windows), None),
+    }
+    return {f"drafter.{name}": value for name, value in values.items()}
+
+
+def _check_unchanged(spec: DrafterSpec, name: str, asked: DrafterConfig) -> None:
+    """Refuse keys that contradict an existing drafter."""
+    wishes = {f"drafter.{key}": value for key, value in asked.model_dump().items()}
+    for key, its in drafter_settings(spec).items():
+        if wishes[key] not in (None, its):
+            raise UserError(f"{key}={wishes[key]}, but {name} has {its}. Leave the key unset.")

@@ -1,0 +1,103 @@
+"""Batches for the step, made ahead of time on one background thread."""
+
+import collections
+import concurrent.futures
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from dflash_jax.data.packs import Pack, PackStream, make_pack
+from dflash_jax.run.resolve import ResolvedRun
+from dflash_jax.target.features import FeatureSource
+from dflash_jax.target.handoff import Stack
+from dflash_jax.target.load import DTYPES
+from dflash_jax.training import sharding
+from dflash_jax.training.sharding import SPLIT
+from dflash_jax.training.step import Batch
+
+
+class Delivery(NamedTuple):
+    """One step's input. Keep it until that step is done, since torch reuses freed memory."""
+
+    batch: Batch
+    packs: list[Pack]
+    stacks: list[Stack]
+
+
+class Batches:
+    """Step s takes packs s·n to s·n + n - 1, whatever the devices and however long each takes."""
+
+    def __init__(
+        self,
+        run: ResolvedRun,
+        stream: PackStream,
+        sources: Sequence[FeatureSource],
+        mesh: Mesh,
+        first_step: int,
+    ) -> None:
+        self._run, self._stream, self._sources, self._mesh = run, stream, sources, mesh
+        self._upcoming = iter(range(first_step, run.steps))
+        self._launched = 0
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "batches")
+        self._queue: collections.deque[concurrent.futures.Future[Delivery]] = collections.deque()
+        for _ in range(
+            1 + -(-len(sources) // run.packs_per_step)
+        ):  # enough to occupy every replica
+            self._order_next()
+
+    def _order_next(self) -> None:
+        if (step := next(self._upcoming, None)) is not None:
+            self._queue.append(self._thread.submit(self._make, step))
+
+    def ready(self) -> bool:
+        head = self._queue[0]
+        return head.done() and all(stack.ready() for stack in head.result().stacks)
+
+    def take(self) -> Delivery:
+        """The next step's input, once its features exist. Raises what the thread raised."""
+        delivery = self._queue.popleft().result()
+        for stack in delivery.stacks:
+            stack.wait()
+        self._order_next()
+        return delivery
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _make(self, step: int) -> Delivery:
+        run, plan, mesh = self._run, self._run.plan, self._mesh
+        indices = step * run.packs_per_step + np.arange(plan.packs)
+        packs = [self._stream[index] for index in indices[: run.packs_per_step].tolist()]
+        packs += [make_pack([], plan.tokens)] * (plan.packs - run.packs_per_step)
+
+        each, stacks, features = plan.packs // mesh.size, [], []
+        for n, device in enumerate(mesh.devices.flat):
+            if device in mesh.local_devices:
+                stack = Stack(
+                    (each, plan.tokens, plan.feature_width), DTYPES[run.target_dtype], device
+                )
+                features.append(stack.fill(map(self._features, packs[n * each : (n + 1) * each])))
+                stacks.append(stack)
+
+        def split(rows: Any) -> Any:
+            return sharding.place(np.stack(rows), mesh, SPLIT)
+
+        batch = Batch(
+            features=sharding.assemble(features, mesh, SPLIT),
+            tokens=split([pack.tokens for pack in packs]),
+            supervised=split([pack.supervised for pack in packs]),
+            positions=split([pack.positions for pack in packs]),
+            anchor_seed=split(
+                [np.array([run.config.train.seed, i]).astype(np.uint32) for i in indices]
+            ),
+        )
+        return Delivery(batch, packs, stacks)
+
+    def _features(self, pack: Pack) -> Any:
+        """From each source in turn. An empty pack has none."""
+        if not pack.used:
+            return None
+        self._launched += 1
+        return self._sources[self._launched % len(self._sources)].features(pack)

@@ -1,0 +1,137 @@
+"""What a run keeps: checkpoints, and an export of its best drafter, written in the background."""
+
+import concurrent.futures
+import shutil
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from dflash_jax.config.stored import recipe_notes
+from dflash_jax.errors import UserError
+from dflash_jax.formats import checkpoints
+from dflash_jax.formats.checkpoints import CheckpointRecord
+from dflash_jax.formats.engine import HostWeights, Stored, read_notes, write_export
+from dflash_jax.logs import log
+from dflash_jax.run.cluster import Cluster
+from dflash_jax.run.folder import RunFolder
+from dflash_jax.run.resolve import ResolvedRun
+from dflash_jax.training import sharding
+from dflash_jax.training.state import State, state_to_host
+
+
+class Best(NamedTuple):
+    step: int
+    accept_length: float
+
+
+class Checkpoint(NamedTuple):
+    record: CheckpointRecord
+    arrays: dict[str, Any]
+
+
+def read_newest(folder: RunFolder) -> Checkpoint | None:
+    """The newest checkpoint that can be read."""
+    steps = checkpoints.saved_steps(folder.checkpoints)
+    for step in reversed(steps):
+        path = folder.checkpoints / str(step)
+        try:
+            _, arrays = checkpoints.read_checkpoint(path, ["weights", "optimizer"])
+            return Checkpoint(checkpoints.read_record(path)[1], arrays)
+        except checkpoints.Unreadable as error:
+            log.warning("%s", error)
+    if steps:
+        raise UserError(f"No checkpoint in {folder.checkpoints} can be read. Name another --out.")
+    return None
+
+
+class Checkpointer:
+    """Every process helps to gather a checkpoint, and only the leader touches the folder.
+
+    Args:
+        record: where the run stands as it starts. Later checkpoints change only its counts.
+        resumed: whether that is a checkpoint's.
+        target_rows: what every export carries of the target's matrices.
+    """
+
+    def __init__(
+        self,
+        run: ResolvedRun,
+        folder: RunFolder,
+        cluster: Cluster,
+        record: CheckpointRecord,
+        resumed: bool,
+        target_rows: HostWeights,
+    ) -> None:
+        self._run, self._folder, self._cluster = run, folder, cluster
+        self._record, self._target_rows = record, target_rows
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpointer")
+        self._writes: list[concurrent.futures.Future[None]] = []
+        self._saving: concurrent.futures.Future[None] | None = None
+        self.best: Best | None = None
+        if resumed and cluster.is_leader:
+            self._set_aside_after(record.step)
+            last = read_notes(folder.export) if folder.export.exists() else {}
+            if last.get("evaluation") == record.evaluation and "accept_length" in last:
+                self.best = Best(last["step"], last["accept_length"])
+
+    def _set_aside_after(self, resumed_at: int) -> None:
+        for step in checkpoints.saved_steps(self._folder.checkpoints):
+            if step > resumed_at:
+                path = self._folder.checkpoints / str(step)
+                aside = path.with_name(f"{step}.unreadable")
+                shutil.rmtree(aside, ignore_errors=True)
+                log.warning("moved the unreadable checkpoint to %s", path.rename(aside))
+
+    def export_if_best(self, state: State, step: int, accept_length: float | None) -> None:
+        """Without an acceptance length to go by, the newest weights count as the best."""
+        notes = recipe_notes(self._run.stored_config())
+        notes |= {"step": step, "evaluation": self._record.evaluation}
+        if accept_length is not None:
+            if self.best is not None and accept_length <= self.best.accept_length:
+                return
+            self.best = Best(step, accept_length)
+            notes["accept_length"] = accept_length
+        self.wait()
+        weights = {name: sharding.to_host(weight) for name, weight in state.weights.items()}
+        drafter = Stored(self._run.plan.spec, weights, self._target_rows)
+        self.in_background(write_export, self._folder.export, drafter, notes)
+
+    def save(self, state: State, step: int, skipped_steps: int) -> None:
+        if self._saving:
+            self._saving.result()  # one copy of the state on the host at a time
+        record = self._record.model_copy(update={"step": step, "skipped_steps": skipped_steps})
+        folder, arrays = self._folder.checkpoints, state_to_host(state)
+        best = self.best.step if self.best else None
+
+        def begin() -> Callable[[], None]:
+            spec = self._run.plan.spec
+            return checkpoints.begin_checkpoint(folder / str(step), spec, arrays, record)
+
+        # Orbax's collectives must not overtake the step's, so several processes begin at once.
+        begun = begin() if self._cluster.processes > 1 else None
+
+        def write() -> None:
+            finish = begun or begin()
+            finish()
+            if self._cluster.is_leader:
+                checkpoints.prune(folder, self._run.config.train.keep_checkpoints, best)
+
+        self._saving = self.in_background(write)
+
+    def in_background(
+        self, write: Callable[..., None], *args: Any
+    ) -> concurrent.futures.Future[None]:
+        """Writes happen one at a time, in order."""
+        self._writes.append(self._thread.submit(write, *args))
+        return self._writes[-1]
+
+    def raise_failures(self) -> None:
+        """Raise what a finished write raised."""
+        while self._writes and self._writes[0].done():
+            self._writes.pop(0).result()
+
+    def wait(self) -> None:
+        while self._writes:
+            self._writes.pop(0).result()
+
+    def close(self, wait: bool) -> None:
+        self._thread.shutdown(wait)

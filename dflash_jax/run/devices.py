@@ -1,0 +1,153 @@
+"""Which devices run the target and which the drafter, and how much memory JAX may take."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from dflash_jax.config.schema import TargetConfig
+from dflash_jax.errors import UserError, first_line
+from dflash_jax.kernels.backends import Chip
+from dflash_jax.planning.placement import gpus_per_replica, group_replicas, split_gpus
+from dflash_jax.run.cluster import Cluster
+from dflash_jax.run.resolve import Hardware
+from dflash_jax.target.handoff import gpu_memories
+from dflash_jax.target.info import TargetInfo
+from dflash_jax.target.size import count_weights
+
+_RESTART = "Restart Python, and call dflash_jax before anything else uses JAX"
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    replicas: list[list[int]]  # the GPUs of each copy of the target on this host; none on a CPU
+    drafter: list[Any]  # JAX devices, of all hosts
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.drafter[0].platform == "gpu"
+
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware(Chip.of(self.drafter[0]), len(self.drafter), self.on_gpu)
+
+
+def place(
+    asked: TargetConfig, drafter_gpus: list[int] | None, info: TargetInfo, cluster: Cluster
+) -> Placement:
+    """Starts JAX's back end to suit the placement. If it has started already, it must allow it."""
+    if not (memories := _usable_gpus(bool(asked.gpus or drafter_gpus))):
+        cluster.join(None)
+        return Placement([[]], jax.devices("cpu"))
+
+    _check_one_cuda_family()
+    size = replica_size(asked, info, min(memories))
+    target, drafter = split_gpus(len(memories), asked.gpus, drafter_gpus, size)
+    replicas = group_replicas(target, size)
+    # JAX never opens the target's GPUs.
+    jax.config.update("jax_cuda_visible_devices", ",".join(map(str, sorted(drafter))))
+    with _memory_share(shared=bool(set(target) & set(drafter))):
+        cluster.join(sorted(drafter))
+        try:
+            local = {
+                device.local_hardware_id: device for device in jax.local_devices(backend="cuda")
+            }
+        except RuntimeError as error:
+            raise _no_gpu(f"JAX found only the CPU ({first_line(error)})") from None
+
+    if not set(drafter) <= local.keys() or (cluster.processes > 1 and len(local) > len(drafter)):
+        raise UserError(
+            f"JAX has already started on GPUs {sorted(local)}, so the drafter cannot have GPUs "
+            f"{sorted(drafter)}. {_RESTART}; or set train.gpus to those that JAX has."
+        )
+    needed = _target_bytes(asked, info) / size
+    for gpu in sorted(local.keys() & target):
+        _check_room(local[gpu], memories[gpu], needed)
+    chosen = [local[gpu] for gpu in sorted(drafter)]
+    return Placement(replicas, jax.devices("cuda") if cluster.processes > 1 else chosen)
+
+
+def gpus_for_target_alone(asked: TargetConfig, info: TargetInfo) -> list[int]:
+    """Those of one copy, for work that has no drafter. None on a CPU."""
+    if not (memories := _usable_gpus(bool(asked.gpus))):
+        return []
+    size = replica_size(asked, info, min(memories))
+    target, _ = split_gpus(len(memories), asked.gpus, None, size)
+    return group_replicas(target, size)[0]
+
+
+def replica_size(asked: TargetConfig, info: TargetInfo, gpu_bytes: float) -> int:
+    """The GPUs that one copy of the target takes."""
+    return asked.gpus_per_replica or gpus_per_replica(_target_bytes(asked, info), gpu_bytes)
+
+
+def _target_bytes(asked: TargetConfig, info: TargetInfo) -> int:
+    return count_weights(info, 0)[0] * (4 if asked.dtype == "fp32" else 2)
+
+
+@contextlib.contextmanager
+def _memory_share(shared: bool) -> Iterator[None]:
+    """JAX reads its share of a GPU from the environment, once, as its back end starts.
+
+    On a GPU of its own it leaves room for torch to deliver features; on a shared one it takes only
+    what it needs. The user's own variables stand.
+    """
+    wanted = {"XLA_PYTHON_CLIENT_PREALLOCATE": str(not shared).lower()}
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        wanted["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95" if shared else "0.8"
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+def _check_room(device: Any, gpu_bytes: int, needed: float) -> None:
+    """A JAX that started with its own defaults holds 75% of the GPU, from its first array on."""
+    jax.device_put(np.zeros(1, np.float32), device).block_until_ready()
+    held = (device.memory_stats() or {}).get("pool_bytes", 0)
+    if needed < gpu_bytes < held + needed:
+        raise UserError(
+            f"JAX has already taken {held / 2**30:.0f} GiB of GPU {device.local_hardware_id}, "
+            f"which leaves no room for the target's {needed / 2**30:.0f} GiB. {_RESTART}; or set "
+            "XLA_PYTHON_CLIENT_PREALLOCATE=false before it starts."
+        )
+
+
+def _usable_gpus(named: bool) -> list[int]:
+    """The bytes of each GPU. Finding none is an error if some are named or plainly there."""
+    cpu_asked = jax.config.values["jax_platforms"] == "cpu"
+    memories = [] if cpu_asked else gpu_memories()
+    hidden = cpu_asked or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not memories and (named or (not hidden and Path("/dev/nvidia0").exists())):
+        raise _no_gpu("JAX_PLATFORMS=cpu hides them" if cpu_asked else "torch sees none")
+    return memories
+
+
+def _no_gpu(problem: str) -> UserError:
+    torch_version = importlib.metadata.version("torch")
+    return UserError(
+        f"Cannot use GPUs: {problem}. Installed: jax {jax.__version__}, torch {torch_version}. "
+        "Install the extra for your driver, `.[cuda12]` or `.[cuda13]`; or, to train on the CPU, "
+        "name no GPUs and set JAX_PLATFORMS=cpu."
+    )
+
+
+def _check_one_cuda_family() -> None:
+    def installed(name: str) -> bool:
+        return any(importlib.metadata.distributions(name=name))
+
+    for library in ("cudnn", "nccl"):
+        if installed(f"nvidia-{library}-cu12") and installed(f"nvidia-{library}-cu13"):
+            raise UserError(
+                f"nvidia-{library}-cu12 and -cu13 are both installed and overwrite each other's "
+                "files. Make a fresh environment with just one extra, `.[cuda12]` or `.[cuda13]`."
+            )

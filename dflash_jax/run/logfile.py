@@ -1,0 +1,51 @@
+"""A run's train.log: all that it logged, and the cause of a failure."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from dflash_jax import frontend
+from dflash_jax.errors import Stalled, UserError
+from dflash_jax.logs import log, logging_to
+from dflash_jax.run.cluster import Cluster
+from dflash_jax.run.folder import RunFolder
+from dflash_jax.run.watchdog import dump_stacks
+
+
+@contextlib.contextmanager
+def logging_to_file(
+    folder: RunFolder, cluster: Cluster, earlier: Sequence[logging.LogRecord]
+) -> Iterator[IO[str]]:
+    """Starts with the `earlier` records. Other processes than the leader add only their errors."""
+    folder.path.mkdir(parents=True, exist_ok=True)
+    with folder.log.open("a", encoding="utf-8") as file:
+        handler = logging.StreamHandler(file)
+        handler.addFilter(lambda record: cluster.is_leader or record.levelno >= logging.ERROR)
+        with logging_to(handler), frontend.current().recording_crashes(file):
+            for record in earlier:
+                handler.handle(record)
+            yield file
+
+
+@contextlib.contextmanager
+def recording_failure(file: IO[str]) -> Iterator[None]:
+    try:
+        yield
+    except Stalled:
+        raise  # the watchdog has said why
+    except (UserError, OSError) as error:
+        log.error("%s", error)
+        if isinstance(error, OSError):
+            dump_stacks(file)
+        raise
+    except Exception as error:
+        log.exception("the run failed")
+        dump_stacks(file)
+        if "out of memory" in str(error).lower():
+            raise UserError(
+                "Out of memory. Lower train.anchors, data.pack_tokens or train.packs_per_step, set "
+                "train.remat=true, or give the target and the drafter separate GPUs. `dflash-jax "
+                "plan` shows what a run needs."
+            ) from None
+        raise

@@ -1,0 +1,301 @@
+"""The trainer: a run's parts, built in the order they are needed, and the loop that uses them.
+
+The host stays a step ahead of the devices, so that they never wait for it.
+"""
+
+import concurrent.futures
+import contextlib
+import math
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dflash_jax import frontend
+from dflash_jax.config.stored import write_stored
+from dflash_jax.data.corpus import Corpus
+from dflash_jax.data.encoder import Encoder
+from dflash_jax.errors import Stalled, Terminated, UserError
+from dflash_jax.evaluation.answers import cached_answers
+from dflash_jax.evaluation.fit import check_target_rows
+from dflash_jax.files import digest
+from dflash_jax.formats.checkpoints import CheckpointRecord
+from dflash_jax.formats.engine import Stored, target_rows_for
+from dflash_jax.logs import log
+from dflash_jax.planning.cards import peak_flops
+from dflash_jax.run.batches import Batches, Delivery
+from dflash_jax.run.checkpointer import Best, Checkpoint, Checkpointer
+from dflash_jax.run.cluster import Cluster
+from dflash_jax.run.devices import Placement
+from dflash_jax.run.folder import RunFolder
+from dflash_jax.run.meter import Meter
+from dflash_jax.run.metrics import MetricsLog, Wandb
+from dflash_jax.run.replicas import extractors_for, feature_sources, replicated_matrices
+from dflash_jax.run.report import write_report
+from dflash_jax.run.resolve import ResolvedRun
+from dflash_jax.run.validation import Validation, compile_evaluator
+from dflash_jax.run.watchdog import Watchdog
+from dflash_jax.target.agreement import report_agreement
+from dflash_jax.target.decoding import Sampling
+from dflash_jax.target.load import Target
+from dflash_jax.training import sharding, state
+from dflash_jax.training.step import Metrics, compile_step, prepare_frozen
+
+_PROFILED = range(3, 6)  # steps since the start, past any warm-up
+_POLL_EVERY = 10  # steps between asking the other processes whether to stop
+_REPORT_EVERY = 600  # seconds
+
+Start = Checkpoint | Stored | None  # to resume, to warm-start from, or random weights
+
+
+class TrainingData(NamedTuple):
+    encoder: Encoder
+    corpus: Corpus
+    prompts: list[list[int]]  # to evaluate on
+
+
+class _InFlight(NamedTuple):
+    step: int
+    metrics: Metrics
+    delivery: Delivery
+
+
+class Trainer:
+    """Use it as a context manager, and call `start`, then `train`.
+
+    A `step` is zero-based, and `done` counts steps, as the logs do.
+    """
+
+    def __init__(
+        self,
+        run: ResolvedRun,
+        data: TrainingData,
+        folder: RunFolder,
+        placement: Placement,
+        cluster: Cluster,
+        watchdog: Watchdog,
+    ) -> None:
+        self.run, self.data, self.folder = run, data, folder
+        self.placement, self.cluster, self.watchdog = placement, cluster, watchdog
+        self.mesh = sharding.make_mesh(placement.drafter)
+        self.validation: Validation | None = None  # only the leader has these two
+        self.metrics: MetricsLog | None = None
+        self._in_flight: _InFlight | None = None
+        self._stop, self._cleanup = threading.Event(), contextlib.ExitStack()
+
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._cleanup.__exit__(*failure)
+
+    def start(self, start: Start) -> None:
+        """Build every part, and evaluate the weights that a new run starts with."""
+        run, plan, mesh, corpus = self.run, self.run.plan, self.mesh, self.data.corpus
+        resumed = start.record if isinstance(start, Checkpoint) else None
+        self.first_step = resumed.step if resumed else 0
+
+        # The programs and the state need only shapes, so they are made while the target loads.
+        background = concurrent.futures.ThreadPoolExecutor(3, "compile")
+        self._cleanup.callback(background.shutdown, cancel_futures=True)
+        step = background.submit(compile_step, plan, mesh, run.feature_dtype)
+        evaluator = background.submit(compile_evaluator, run, mesh.local_devices[0])
+        initial = background.submit(self._initial_state, start)
+
+        replicas = self._load_replicas(start)
+        self._loaded, target = time.monotonic(), replicas[0]
+        if self.cluster.is_leader:
+            write_stored(self.folder.config, run.stored_config())
+        extractors = extractors_for(run, replicas)
+        if self.cluster.is_leader and not resumed:
+            sample = (n for index in range(4) for n in corpus.stream[index].documents)
+            report_agreement(target, map(corpus.store.document, sample))
+        sources = feature_sources(run, self.folder, corpus.store, target, extractors)
+        matrices = replicated_matrices(target, mesh)
+        if self.cluster.is_leader and (prompts := self.data.prompts):
+            sampling = Sampling(run.config.data.eval_tokens, run.max_length)
+            answers = cached_answers(self.folder.answers, target, prompts, sampling)
+            self.validation = Validation(
+                run, prompts, answers, extractors[0], matrices, evaluator.result()
+            )
+        embedding, head = (matrix.addressable_data(0) for matrix in matrices)
+        target_rows = target_rows_for(plan.spec, plan.dtype, embedding, head)
+        self.frozen = prepare_frozen(plan, mesh, matrices.embedding, matrices.head)
+        self.step = step.result()
+        self.state = initial.result()  # its collectives must precede any other, on every process
+        self.cluster.barrier()
+
+        record = self._record(target, resumed)
+        self.checkpointer = Checkpointer(
+            run, self.folder, self.cluster, record, bool(resumed), target_rows
+        )
+        self._cleanup.push(lambda kind, *_: self.checkpointer.close(wait=kind is not Stalled))
+        if self.cluster.is_leader:
+            wandb = Wandb(run.stored_config(), str(record.wandb_id), self.folder.path)
+            self._cleanup.enter_context(wandb)
+            self.metrics = MetricsLog(self.folder.metrics, resumed.step if resumed else None, wandb)
+        self.batches = Batches(run, corpus.stream, sources, mesh, self.first_step)
+        self._cleanup.callback(self.batches.close)
+        peak = peak_flops(self.placement.hardware.chip.name, plan.precision)
+        self.meter = Meter(plan, peak and peak * mesh.size, record.skipped_steps)
+
+        if resumed:
+            log.info("resuming at step %d of %d", resumed.step, run.steps)
+            if resumed.step == run.steps and not self.folder.export.exists():
+                self._evaluate(resumed.step)
+        else:
+            # Random weights are never worth exporting, unless they are all there will be.
+            self._evaluate(0, export=start is not None or not run.steps)
+
+    def train(self, started: float) -> Best | None:
+        """Take the remaining steps. An interrupt saves, and is then raised.
+
+        `started` is when the caller began, on `time.monotonic`'s clock.
+        """
+        self._started = started
+        self.cluster.barrier()
+        self.watchdog.expect_beats(self.run.config.train.stall_seconds)
+        with frontend.current().catching_termination():
+            self.watchdog.supervise(self._loop, self._stop)
+        return self.checkpointer.best
+
+    def _loop(self) -> None:
+        every, last, reported = self.run.config.train, self.run.steps, time.monotonic()
+        self.meter.restart()
+        with (
+            frontend.progress("Training", last, self.first_step, logged=False) as advance,
+            contextlib.ExitStack() as tracing,
+        ):
+            for step in range(self.first_step, last):
+                if every.profile and step - self.first_step == _PROFILED.start:
+                    tracing.enter_context(jax.profiler.trace(self.folder.path / "profile"))
+                self._launch(step)
+                advance(1)
+                done = step + 1
+                if every.profile and done - self.first_step == _PROFILED.stop:
+                    with self._paused():
+                        tracing.close()
+                if done % every.eval_every == 0 or done == last:
+                    with self._paused():
+                        self._evaluate(done)
+                stopping = done < last and self._asked_to_stop(done)
+                if done % every.save_every == 0 or done == last or stopping:
+                    with self._paused():
+                        self.checkpointer.save(self.state, done, self.meter.skipped)
+                if stopping or done == last or time.monotonic() > reported + _REPORT_EVERY:
+                    reported = time.monotonic()
+                    self._report()
+                self.checkpointer.raise_failures()
+                if stopping:
+                    self._wait_for_writes()
+                    log.info("stopped at step %d; the same command resumes", done)
+                    raise Terminated
+            self._wait_for_writes()
+
+    def _launch(self, step: int) -> None:
+        """Queue a step, then account for the one before it."""
+        if not self.batches.ready():
+            self._finish()  # so that the wait below is time in which the drafter is idle
+        asked = time.perf_counter()
+        delivery = self.batches.take()
+        self.meter.waited += time.perf_counter() - asked
+        rate = np.float32(self.run.learning_rate(step))
+        self.state, metrics = self.step(self.state, self.frozen, delivery.batch, rate)
+        self._finish()
+        self._in_flight = _InFlight(step, metrics, delivery)
+
+    def _finish(self) -> None:
+        """Wait for the step in flight and account for it."""
+        if self._in_flight is None:
+            return
+        (step, metrics, delivery), self._in_flight = self._in_flight, None
+        self.meter.add(jax.device_get(metrics), delivery.packs)
+        self.watchdog.beat()
+        if step == self.first_step:
+            now = time.monotonic()
+            log.info(
+                f"first step done {now - self._loaded:.1f} s after the target was loaded, "
+                f"{now - self._started:.1f} s after the start"
+            )
+        done, last = step + 1, self.run.steps
+        if done % self.run.config.train.log_every == 0 or done == last:
+            row = {"step": done, **self.meter.read(), "lr": self.run.learning_rate(step)}
+            if self.metrics:
+                self.metrics.write(row, seconds_left=(last - done) * row["step_ms"] / 1e3)
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        """Within this no step runs, and the time does not count as training."""
+        self._finish()
+        began = time.perf_counter()
+        yield
+        self.watchdog.beat()
+        self.meter.leave_out(time.perf_counter() - began)
+
+    def _evaluate(self, done: int, export: bool = True) -> None:
+        if self.metrics is None:
+            return
+        row = self.validation.metrics(self.state.weights) if self.validation else {}
+        if row:
+            self.metrics.write({"step": done, **row})
+        if export:
+            length = row.get("eval_accept_length", math.nan)
+            self.checkpointer.export_if_best(
+                self.state, done, None if math.isnan(length) else length
+            )
+
+    def _asked_to_stop(self, done: int) -> bool:
+        # Processes must stop at the same step, and asking them drains the devices' queues.
+        asking = self.cluster.processes == 1 or done % _POLL_EVERY == 0
+        return asking and self.cluster.any(self._stop.is_set())
+
+    def _report(self) -> None:
+        if self.cluster.is_leader:
+            config, encoder = self.run.stored_config(), self.data.encoder
+            self.checkpointer.in_background(
+                write_report, self.folder, config, encoder, self.validation
+            )
+
+    def _wait_for_writes(self) -> None:
+        self.checkpointer.wait()
+        self.cluster.barrier()  # the leader may still have been writing
+
+    def _initial_state(self, start: Start) -> state.State:
+        plan, mesh = self.run.plan, self.mesh
+        if isinstance(start, Checkpoint):
+            restored = state.state_from_host(plan, mesh, start.arrays)
+            start.arrays.clear()  # they are three times the drafter's size, in float32
+            return restored
+        if start:
+            return state.new_state(plan, mesh, state.place_masters(start.weights, mesh))
+        masters = state.random_masters(plan.spec, self.run.config.train.seed, mesh)
+        return state.new_state(plan, mesh, masters)
+
+    def _load_replicas(self, start: Start) -> list[Target]:
+        run = self.run
+        replicas = [
+            Target.load(run.target, gpus, run.target_dtype) for gpus in self.placement.replicas
+        ]
+        if isinstance(start, Stored):
+            check_target_rows(start, str(run.config.drafter.init_from), replicas[0])
+        elif start and start.record.target not in (None, replicas[0].fingerprint):
+            raise UserError(
+                f"target.model={run.target.name} has other weights than the run {self.folder.path} "
+                "was trained for. Name another --out, with drafter.init_from to build on it."
+            )
+        return replicas
+
+    def _record(self, target: Target, resumed: CheckpointRecord | None) -> CheckpointRecord:
+        before = resumed or CheckpointRecord(step=0)
+        return CheckpointRecord(
+            step=before.step,
+            skipped_steps=before.skipped_steps,
+            target=target.fingerprint,
+            data=self.data.corpus.store.fingerprint,
+            evaluation=digest(self.data.prompts, self.run.config.data.eval_tokens),
+            wandb_id=before.wandb_id or uuid.uuid4().hex[:12],
+        )

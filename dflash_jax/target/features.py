@@ -1,0 +1,161 @@
+"""Three ways to get a pack's features out of the target, each document as if it were alone."""
+
+import abc
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from dflash_jax.data.packs import Pack
+from dflash_jax.target.attention import SlicedDocuments, TiledDocuments, document_spans
+from dflash_jax.target.delta import uses_fla
+from dflash_jax.target.load import Target
+
+Ids = Int[np.ndarray, " T"]
+
+
+class FeatureSource(Protocol):
+    """A replica of the target, or features that were kept."""
+
+    def features(self, pack: Pack) -> Float[Tensor, "T F"]:
+        """On any device. The next call may overwrite them."""
+
+
+class Extractor(abc.ABC):
+    """A way to run one replica."""
+
+    description: str
+
+    @abc.abstractmethod
+    def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]: ...
+
+    def features(self, pack: Pack) -> Float[Tensor, "T F"]:
+        return self(pack.tokens, pack.positions)
+
+
+class HostFeatures:
+    """The first `width` features of a few packs, computed once and kept in the host's memory."""
+
+    def __init__(self, source: FeatureSource, packs: Iterable[Pack], width: int) -> None:
+        self._kept = {
+            tuple(pack.documents): source.features(pack)[:, :width].to("cpu", copy=True)
+            for pack in packs
+        }
+
+    def features(self, pack: Pack) -> Float[Tensor, "T F"]:
+        return self._kept[tuple(pack.documents)]
+
+
+def _staged(ids: np.ndarray, device: torch.device) -> Tensor:
+    """On its way to the device. From pinned memory the host need not wait for queued work."""
+    tensor = torch.from_numpy(ids.astype(np.int64))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _recurrence(target: Target) -> str:
+    if not target.delta_layers:
+        return ""
+    kernels = "flash-linear-attention" if uses_fla(target.delta_layers[0]) else "torch"
+    return f", Gated DeltaNet in {kernels}"
+
+
+class Packed(Extractor):
+    """The whole pack in one eager pass, with attention that keeps its documents apart."""
+
+    def __init__(self, target: Target, taps: Sequence[int]) -> None:
+        self._target, self._taps = target, taps
+        self.description = "packed documents" + _recurrence(target)
+        self.windows: set[int | None] = set()  # those that the layers asked for
+
+    def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]:
+        ids = _staged(np.stack([tokens, positions]), self._target.device)
+        documents = SlicedDocuments(positions, ids[1])
+        with self._target.packing():
+            out = self._target.tap(self._taps, ids[:1], position_ids=ids[1:], documents=documents)
+        self.windows |= documents.windows
+        return out[0]
+
+
+class Graphed(Extractor):
+    """Compiled layers, captured once as a CUDA graph.
+
+    Compiled code runs only inside the constructor. Calls replay the graph, which is safe from any
+    thread and costs the host one launch.
+    """
+
+    def __init__(
+        self, target: Target, taps: Sequence[int], size: int, windows: Iterable[int | None]
+    ) -> None:
+        self.description = f"packed documents{_recurrence(target)}, compiled layers in a CUDA graph"
+        self._device = target.device
+        self._ids = ids = torch.zeros(2, size, dtype=torch.long, device=target.device)
+        self._graph = torch.cuda.CUDAGraph()
+
+        def forward() -> Tensor:
+            documents = TiledDocuments(ids[1], windows)
+            return target.tap(taps, ids[:1], position_ids=ids[1:], documents=documents)[0]
+
+        with torch.cuda.device(target.device), target.packing(), _compiled(target):
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                forward()
+            # JAX may be compiling on another thread; only this one's CUDA calls concern the graph.
+            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                self._features = forward()
+
+    def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]:
+        with torch.cuda.device(self._device):
+            self._ids.copy_(_staged(np.stack([tokens, positions]), self._device))
+            self._graph.replay()
+        return self._features
+
+
+@contextlib.contextmanager
+def _compiled(target: Target) -> Iterator[None]:
+    # Layers share their compiled code. Past its limit on variants dynamo would run them eagerly,
+    # where flex attention is dense; fullgraph makes that an error.
+    with contextlib.ExitStack() as undo:
+        for layer in target.layers:
+            layer.forward = torch.compile(layer.forward, fullgraph=True, dynamic=False)
+            undo.callback(delattr, layer, "forward")
+        # Once asked for hidden states, transformers leaves hooks behind that dynamo cannot trace.
+        for module in target.layers.modules():
+            hooks = module._forward_hooks
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__module__", "").startswith("transformers.utils"):
+                    undo.callback(hooks.__setitem__, key, hooks.pop(key))
+        undo.enter_context(torch._dynamo.config.patch(recompile_limit=256))
+        yield
+
+
+class Bucketed(Extractor):
+    """Documents of like length as rows of a batch, through the target's own code.
+
+    Rows are padded on the right, which a causal model cannot see, so this suits any target.
+    """
+
+    description = "batches of documents bucketed by length"
+    _SHORTEST = 0.75  # of the longest in a batch
+
+    def __init__(self, target: Target, taps: Sequence[int]) -> None:
+        self._target, self._taps = target, taps
+
+    def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]:
+        target = self._target
+        width = len(self._taps) * target.embedding.shape[1]
+        features = target.embedding.new_empty(len(tokens), width)
+        spans = sorted(document_spans(positions), key=lambda span: span.start - span.stop)
+        while spans:
+            longest = spans[0].stop - spans[0].start
+            count = sum(span.stop - span.start >= self._SHORTEST * longest for span in spans)
+            batch, spans = spans[:count], spans[count:]
+            rows = np.stack([np.resize(tokens[span], longest) for span in batch])
+            states = target.tap(self._taps, _staged(rows, target.device))
+            for span, row in zip(batch, states, strict=True):
+                features[span] = row[: span.stop - span.start]
+        return features

@@ -1,0 +1,125 @@
+"""The frozen target on one device, and the parts of it that a drafter uses."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from dflash_jax.errors import UserError
+from dflash_jax.target import delta
+from dflash_jax.target.attention import PACKED
+from dflash_jax.target.info import TargetInfo, load_error
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def default_dtype(on_gpu: bool) -> str:
+    return "bf16" if on_gpu else "fp32"
+
+
+class _LastTap(Exception):
+    """Ends a forward pass once every feature is in hand."""
+
+
+class Target:
+    def __init__(self, model: Any, info: TargetInfo) -> None:
+        self.model, self.info = model.eval().requires_grad_(False), info
+        self.embedding: Float[Tensor, "V H"] = model.get_input_embeddings().weight.detach()
+        self.head: Float[Tensor, "V H"] = model.get_output_embeddings().weight.detach()
+        self.device, self.dtype = self.embedding.device, self.embedding.dtype
+        self.decoder, self.layers = _find_layers(model, info)
+        self.delta_layers = delta.delta_layers(self.layers)
+
+    @classmethod
+    def load(cls, info: TargetInfo, gpus: Sequence[int], dtype: str) -> "Target":
+        """On the CPU if `gpus` is empty. Over several, the layers are shared out evenly."""
+        where: dict[str, Any] = {"device_map": {"": gpus[0] if gpus else "cpu"}}
+        if len(gpus) > 1:
+            room = {gpu: int(0.9 * torch.cuda.mem_get_info(gpu)[0]) for gpu in gpus}
+            where = {"device_map": "balanced", "max_memory": room}
+        if info.quantization:
+            where["quantization_config"] = info.quantization
+        try:
+            model, report = info.loader.from_pretrained(
+                info.name,
+                dtype=DTYPES[dtype],
+                use_safetensors=True,  # other weight files are pickles
+                trust_remote_code=info.trust_remote_code,
+                output_loading_info=True,
+                **where,
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # transformers and the hub raise many kinds
+            raise load_error(info.name, error) from None
+        if missing := sorted(report["missing_keys"]):
+            raise UserError(
+                f"target.model: {info.name} lacks {len(missing)} tensors, such as {missing[0]}. "
+                "Give a complete causal language model."
+            )
+        if any(weight.is_meta for weight in model.parameters()):
+            raise UserError(
+                f"{info.name} does not fit on GPUs {list(gpus)}. Raise target.gpus_per_replica."
+            )
+        return cls(model, info)
+
+    @property
+    def spread(self) -> bool:
+        return len({weight.device for weight in self.model.parameters()}) > 1
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Knows the model by a sample of every tensor, wherever it lies and in either precision."""
+        flat = [weight.detach().flatten() for _, weight in sorted(self.model.named_parameters())]
+        samples = [x[:: max(1, len(x) // 64)].to(torch.bfloat16).to(self.device) for x in flat]
+        return hashlib.sha256(torch.cat(samples).float().cpu().numpy().tobytes()).hexdigest()
+
+    @torch.no_grad()
+    def tap(
+        self, taps: Sequence[int], tokens: Int[Tensor, "rows length"], **inputs: Any
+    ) -> Float[Tensor, "rows length F"]:
+        """The residual stream after each tapped layer. Later layers and the head do not run.
+
+        A tap equal to the depth is the final normed state, which the head reads.
+        """
+        states: list[Tensor] = []
+
+        def keep(module: Any, args: Any, output: Any) -> None:
+            states.append((output[0] if isinstance(output, tuple) else output).to(self.device))
+            if len(states) == len(taps):
+                raise _LastTap
+
+        with contextlib.ExitStack() as hooks, contextlib.suppress(_LastTap):
+            for layer in set(taps) - {len(self.layers)}:
+                hooks.enter_context(self.layers[layer].register_forward_hook(keep))
+            keep(None, None, self.decoder(input_ids=tokens, use_cache=False, **inputs)[0])
+        return torch.cat(states, dim=-1)
+
+    @contextlib.contextmanager
+    def packing(self) -> Iterator[None]:
+        """Within this, a forward pass takes `documents` and keeps them apart."""
+        config = self.decoder.config
+        own, config._attn_implementation = config._attn_implementation, PACKED
+        try:
+            with delta.packing(self.delta_layers):
+                yield
+        finally:
+            config._attn_implementation = own
+
+
+def _find_layers(model: Any, info: TargetInfo) -> tuple[Any, Any]:
+    """The module that holds both the embedding and the stack of layers, and that stack."""
+    embedding = model.get_input_embeddings()
+    for module in model.modules():
+        children = list(module.children())
+        stacks = [
+            c for c in children if isinstance(c, torch.nn.ModuleList) and len(c) == info.depth
+        ]
+        if stacks and embedding in children:
+            return module, stacks[0]
+    raise UserError(f"target.model: found no stack of {info.depth} decoder layers in {info.name}.")

@@ -1,0 +1,133 @@
+"""`plan`, from configs alone, and against the run that `train` then makes."""
+
+import json
+
+import pytest
+import yaml
+
+import dflash_jax
+from dflash_jax.data import survey
+from dflash_jax.errors import UserError
+from dflash_jax.planning import placement
+from tests import tiny_models
+from tests.commands import SMALL, arguments, invoke, refusal, train
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ((1, None, None), ([0], [0])),
+        ((4, None, None), ([0, 1], [2, 3])),
+        ((8, None, [5, 6, 7]), ([0, 1, 2, 3, 4], [5, 6, 7])),
+        ((2, [0, 1], None), ([0, 1], [0, 1])),
+        ((3, [0, 1], [1, 2]), ([0, 1], [1, 2])),
+        ((6, None, None, 2), ([0, 1], [2, 3, 4, 5])),
+        ((2, None, None, 2), ([0, 1], [0, 1])),
+    ],
+)
+def test_splitting_gpus(given, expected):
+    assert placement.split_gpus(*given) == expected
+
+
+def test_a_large_target_takes_several_gpus():
+    assert [placement.gpus_per_replica(size, 80e9) for size in (16e9, 54e9, 141e9)] == [1, 1, 3]
+    assert placement.group_replicas([0, 1, 4, 5], 2) == [[0, 1], [4, 5]]
+    with pytest.raises(UserError, match="multiple of 2"):
+        placement.group_replicas([0, 1, 2], 2)
+    with pytest.raises(UserError, match="GPU 8, but only 0 to 7"):
+        placement.split_gpus(8, [8], None)
+    with pytest.raises(UserError, match="twice"):
+        placement.split_gpus(8, None, [1, 1])
+
+
+@pytest.fixture(scope="module")
+def qwen3_8b(tmp_path_factory):
+    """Its config with no weights."""
+    import transformers
+
+    from tests.tiny_models import make_tokenizer
+
+    folder = tmp_path_factory.mktemp("qwen3-8b")
+    shape = {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+    transformers.Qwen3Config(**shape).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def plan(tiny, model, *words):
+    result = invoke("plan", "--target", model, "--data", tiny / "chats.jsonl", *words)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_plan_finds_the_best_split_from_configs_alone(tiny, qwen3_8b):
+    result = json.loads(plan(tiny, qwen3_8b, "--gpus", 8, "--json", "train.steps=100"))
+    assert result["drafter"]["weights"] == 1_048_626_432
+    assert result["run"]["target_gib"] == pytest.approx(8.19e9 * 2 / 2**30, rel=0.1)
+    assert result["run"]["seconds"] == pytest.approx(result["run"]["step_ms"] / 10, abs=1)
+    assert result["best"]["tokens_per_s"] == max(s["tokens_per_s"] for s in result["splits"])
+    assert "Fastest: --target-gpus 0," in plan(tiny, qwen3_8b, "--gpus", 8)
+    assert "Nothing fits" in plan(tiny, qwen3_8b, "train.anchors=16384")
+
+
+@pytest.mark.parametrize(
+    ("words", "measured_gib"),
+    [([], 22.8), (["data.pack_tokens=32768"], 25.1), (["train.precision=fp8"], 21.5)],
+)
+def test_planned_memory_is_what_an_h100_showed(tiny, qwen3_8b, words, measured_gib):
+    result = json.loads(plan(tiny, qwen3_8b, "--json", "optim.name=adamw", *words))
+    assert result["run"]["step_gib"] == pytest.approx(measured_gib, rel=0.15)
+
+
+def test_muon_gets_enough_packs_to_pay_for_it(tiny, qwen3_8b):
+    def tokens_a_step(*words):
+        run = json.loads(plan(tiny, qwen3_8b, "--json", *words))["run"]
+        return round(run["tokens_per_s"] * run["step_ms"] / 1e3 / 4096)
+
+    assert [tokens_a_step(), tokens_a_step("--gpus", 8), tokens_a_step("paper")] == [6, 8, 1]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"data.eval_prompts": 30},
+        {"data.weights": "1,4", "data.max_rows": 70, "drafter.vocabulary": 64},
+    ],
+    ids=["half held out", "mixed and capped"],
+)
+def test_a_plan_has_the_steps_and_the_drafter_of_the_run(tiny, tmp_path, changes):
+    other = tiny_models.write_chats(tmp_path / "other.jsonl", 20, seed=1)
+    changes = changes | {
+        "data.path": f"{tiny / 'chats.jsonl'},{other}",
+        "train.steps": None,
+        "train.epochs": 3,
+    }
+    planned = json.loads(invoke("plan", *arguments(tiny, None, changes), "--json").stdout)
+    train(tiny, tmp_path / "run", changes)
+    stored = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())
+    assert planned["run"]["steps"] == stored["train"]["steps"] > 1
+    ours = {
+        f"drafter.{key}": value for key, value in stored["drafter"].items() if key != "init_from"
+    }
+    assert planned["drafter"] == ours | {"weights": planned["drafter"]["weights"]}
+    assert dflash_jax.plan_run(out=tmp_path / "run")["run"]["steps"] == stored["train"]["steps"]
+
+
+@pytest.mark.parametrize("weights", [None, [1, 1]])
+def test_counts_from_a_sample_are_close_to_the_exact_ones(tiny, tmp_path, monkeypatch, weights):
+    paths = [tiny_models.write_chats(tmp_path / f"{n}.jsonl", n, seed=n) for n in (1500, 40)]
+    settings = SMALL | {"train.steps": None, "data.weights": weights, "data.eval_prompts": 300}
+    exact = dflash_jax.plan_run(tiny / "model", paths, settings=settings)
+    monkeypatch.setattr(survey, "SAMPLE_ROWS", 400)
+    scaled = dflash_jax.plan_run(tiny / "model", paths, settings=settings)
+    # Lengths vary by a third, so the mean of 400 is within 3 × 0.33 / √400 = 5%.
+    assert exact["tokens"] != scaled["tokens"] == pytest.approx(exact["tokens"], rel=0.05)
+    assert scaled["run"]["steps"] == pytest.approx(exact["run"]["steps"], rel=0.05)
+
+
+def test_a_plan_splits_and_refuses_as_train_does(tiny):
+    words = arguments(tiny, None, {"target.gpus_per_replica": 2})
+    result = json.loads(invoke("plan", *words, "--gpus", 6, "--json").stdout)
+    assert (result["run"]["target_gpus"], result["run"]["drafter_gpus"]) == (2, 4)
+    assert [split["target_gpus"] for split in result["splits"] if split["fits"]] == [2, 4, 6]
+    assert "needs a GPU of sm89" in refusal("plan", *words, "--card", "a100", "train.precision=fp8")

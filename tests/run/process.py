@@ -1,0 +1,35 @@
+"""The train command as a process for tests: on loopback, with short limits and an optional fault.
+
+FAULT=NAME:STEP makes that step hang or raise in the thread that makes batches.
+"""
+
+import functools
+import os
+import sys
+import time
+
+from jax._src import xla_bridge
+
+from dflash_jax import cli
+from dflash_jax.run import batches, watchdog
+
+# Left alone, Gloo listens on whatever address the host's name has.
+library = xla_bridge.xla_client._xla
+library.make_gloo_tcp_collectives = functools.partial(
+    library.make_gloo_tcp_collectives, hostname="127.0.0.1"
+)
+watchdog.PEER_TIMEOUT = 8
+fault, _, at = os.environ.get("FAULT", ":-1").partition(":")
+make = batches.Batches._make
+
+
+def make_with_fault(self, step):
+    if step == int(at) and fault == "hang":
+        time.sleep(600)
+    if step == int(at):
+        raise RuntimeError("the target broke")
+    return make(self, step)
+
+
+batches.Batches._make = make_with_fault
+cli.app(["train", *sys.argv[1:]])

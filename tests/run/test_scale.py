@@ -1,0 +1,148 @@
+"""Any devices, replicas and processes give the same run."""
+
+import logging
+import os
+import time
+
+import jax
+import pytest
+
+from dflash_jax.config.schema import TargetConfig
+from dflash_jax.errors import UserError
+from dflash_jax.run import devices, launch
+from dflash_jax.run.cluster import Cluster
+from dflash_jax.target import features as extractors
+from dflash_jax.target.info import read_target
+from tests.commands import PAPER, arguments, invoke, metrics, saved, train
+from tests.numeric import assert_close, assert_equal
+from tests.steps import plan_with
+
+SIX = PAPER | {
+    "train.steps": 6,
+    "train.packs_per_step": 6,
+    "train.save_every": 3,
+    "optim.lr": "3e-3",
+}
+
+
+def placed(monkeypatch, replicas, count):
+    placement = devices.Placement([[]] * replicas, jax.devices()[:count])
+    monkeypatch.setattr(launch, "place", lambda *_: placement)
+
+
+@pytest.fixture(scope="module")
+def on_one(tiny, tmp_path_factory):
+    out = tmp_path_factory.mktemp("one")
+    with pytest.MonkeyPatch.context() as patch:
+        placed(patch, 1, 1)
+        train(tiny, out, SIX)
+    return out
+
+
+@pytest.mark.parametrize(("replicas", "count"), [(1, 2), (1, 3), (1, 8), (5, 3)])
+@pytest.mark.compiles
+def test_same_losses_and_one_compilation(
+    tiny, tmp_path, monkeypatch, caplog, on_one, replicas, count
+):
+    placed(monkeypatch, replicas, count)
+    used, extract = [], extractors.Packed.__call__
+
+    def unevenly_slow(self, *pack):
+        used.append(id(self))
+        time.sleep(0.002 * (len(used) % 7))
+        return extract(self, *pack)
+
+    monkeypatch.setattr(extractors.Packed, "__call__", unevenly_slow)
+    with caplog.at_level(logging.DEBUG, "jax._src.dispatch"):
+        output = train(tiny, tmp_path, SIX).stdout
+    assert metrics(tmp_path) == [pytest.approx(row, abs=1e-5) for row in metrics(on_one)]
+    assert caplog.text.count("Finished XLA compilation of jit(train_step)") == 1
+    assert len(set(used[-10:])) == replicas
+    assert ("2 packs of each step are empty" in output) == (count == 8)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_checkpoint_of_4_devices_restores_on_others(tiny, tmp_path, monkeypatch, on_one, count):
+    from dflash_jax.formats.checkpoints import stored_spec
+    from dflash_jax.training import sharding, state
+
+    monkeypatch.chdir(tmp_path)
+    placed(monkeypatch, 1, 4)
+    train(tiny, "here", SIX)
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    mesh, spec = sharding.make_mesh(jax.devices()[:count]), stored_spec(moved / "checkpoints")
+    restored = state.state_from_host(plan_with(spec=spec), mesh, saved(moved, 3))
+    assert_equal(state.state_to_host(restored), saved(moved, 3))
+
+    (moved / "checkpoints" / "6").rename(tmp_path / "gone")
+    placed(monkeypatch, 1, count)
+    assert "resuming at step 3" in train(tiny, moved, SIX).stdout
+    assert_close(metrics(moved), metrics(on_one), 1e-6)
+
+
+class Gpu:
+    platform, device_kind, compute_capability = "gpu", "H100", "9.0"
+
+    def __init__(self, number, pool=0):
+        self.local_hardware_id, self.memory_stats = number, lambda: {"pool_bytes": pool}
+
+
+@pytest.fixture
+def eight_gpus(monkeypatch):
+    """torch sees eight GPUs. Returns the options that JAX is then given."""
+    options = {}
+    jax.devices()
+    monkeypatch.setattr(devices, "_usable_gpus", lambda named: [80e9] * 8)
+    monkeypatch.setattr(jax.config, "update", options.__setitem__)
+    monkeypatch.setattr("dflash_jax.target.load.Target.load", None)
+    return options
+
+
+@pytest.mark.parametrize(("drafter", "preallocates"), [("5,6,7", "true"), ("4,5", "false")])
+def test_memory_is_set_by_role_and_a_jax_without_gpus_stops_the_run(
+    tiny, tmp_path, monkeypatch, eight_gpus, drafter, preallocates
+):
+    env, before = {}, dict(os.environ)
+    monkeypatch.setattr(Cluster, "join", lambda *_: env.update(os.environ))
+    gpus = "--target-gpus", "0,1,2,3,4", "--drafter-gpus", drafter
+    result = invoke("train", *arguments(tiny, tmp_path), *gpus)
+    assert result.exit_code == 1 and "JAX found only the CPU" in result.stderr
+    assert f"jax {jax.__version__}, torch 2." in result.stderr and "cuda13" in result.stderr
+    assert eight_gpus == {"jax_cuda_visible_devices": drafter}
+    assert env["XLA_PYTHON_CLIENT_PREALLOCATE"] == preallocates and dict(os.environ) == before
+
+
+def test_a_jax_that_has_started_is_used_or_named_as_the_obstacle(tiny, monkeypatch, eight_gpus):
+    info, asked = read_target(str(tiny / "model"), False), TargetConfig(gpus=[0])
+    monkeypatch.setattr(devices, "_target_bytes", lambda *_: 30e9)
+    zero = jax.numpy.zeros(1)
+    monkeypatch.setattr(jax, "device_put", lambda *_: zero)
+
+    def place(started_on):
+        monkeypatch.setattr(jax, "local_devices", lambda backend: started_on)
+        return devices.place(asked, [2, 3], info, Cluster())
+
+    gpus = [Gpu(number) for number in range(8)]
+    assert place(gpus).drafter == gpus[2:4]
+    with pytest.raises(UserError, match=r"already started on GPUs \[0, 2\].* Restart Python"):
+        place(gpus[:3:2])
+    with pytest.raises(UserError, match=r"already taken 56 GiB of GPU 0.*PREALLOCATE=false"):
+        place([Gpu(0, pool=60e9), *gpus[1:]])
+
+
+def test_two_cuda_families_are_refused(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: ["cudnn" in name])
+    with pytest.raises(UserError, match="nvidia-cudnn-cu12 and -cu13"):
+        devices._check_one_cuda_family()
+
+
+def test_launchers_are_read_from_the_environment():
+    read, host = Cluster.from_environment, {"MASTER_ADDR": "first", "MASTER_PORT": "700"}
+    assert read({}) == read({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}) == Cluster()
+    assert read({"WORLD_SIZE": "2", "RANK": "1", **host}) == Cluster(2, 1, "first:701")
+    slurm = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}
+    assert read(slurm | host) == Cluster(4, 3, "first:701")
+    with pytest.raises(UserError, match="set MASTER_ADDR"):
+        read(slurm)
+    with pytest.raises(UserError, match="set RANK"):
+        read({"WORLD_SIZE": "2", **host})
