@@ -51,7 +51,7 @@ def _null(value: Any) -> Any:
 
 def _collection(value: Any) -> Any:
     if not isinstance(value, str):
-        return value
+        return [value] if isinstance(value, numbers.Real) else value
     return yaml.load(value if value.lstrip().startswith(("[", "{")) else f"[{value}]", TextLoader)
 
 

@@ -91,7 +91,8 @@ class Graphed(Extractor):
         self, target: Target, taps: Sequence[int], size: int, windows: Iterable[int | None]
     ) -> None:
         self.description = f"packed documents{_recurrence(target)}, compiled layers in a CUDA graph"
-        self._device = target.device
+        # The graph has only the addresses of the weights, so it must keep them from being freed.
+        self._target = target
         self._ids = ids = torch.zeros(2, size, dtype=torch.long, device=target.device)
         self._graph = torch.cuda.CUDAGraph()
 
@@ -109,8 +110,8 @@ class Graphed(Extractor):
                 self._features = forward()
 
     def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]:
-        with torch.cuda.device(self._device):
-            self._ids.copy_(_staged(np.stack([tokens, positions]), self._device))
+        with torch.cuda.device(self._target.device):
+            self._ids.copy_(_staged(np.stack([tokens, positions]), self._target.device))
             self._graph.replay()
         return self._features
 

@@ -49,6 +49,7 @@ class Target:
                 info.name,
                 dtype=DTYPES[dtype],
                 use_safetensors=True,  # other weight files are pickles
+                use_kernels=False,  # or transformers fetches kernels from the hub, and runs them
                 trust_remote_code=info.trust_remote_code,
                 output_loading_info=True,
                 **where,

@@ -1,5 +1,7 @@
 """What can be done with a finished run: eval, export, masks, the report, the notebook, the docs."""
 
+import ast
+import copy
 import html.parser
 import json
 import os
@@ -230,6 +232,19 @@ def test_the_notebook_runs_and_draws_every_cell(trained, monkeypatch, tmp_path):
     nbclient.execute(notebook, cwd=tmp_path)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert len(cells) == 8 and all("image/png" in cell.outputs[-1].data for cell in cells)
+
+
+def test_the_training_notebook_runs_and_learns(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    stored = nbformat.read(DOCS / "training.ipynb", 4)
+    for notebook in (stored, nbclient.execute(copy.deepcopy(stored), cwd=tmp_path)):
+        shown = [
+            out.data for cell in notebook.cells for out in cell.get("outputs", ()) if "data" in out
+        ]
+        step, accept_length = ast.literal_eval(shown[1]["text/plain"])
+        assert step == 200 and accept_length > 2 and sum("image/png" in x for x in shown) == 3
 
 
 def test_the_docs_python_examples_run_and_restoring_needs_no_torch(trained, tmp_path):

@@ -1,6 +1,7 @@
 import contextlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import settings as examples
@@ -46,6 +47,11 @@ def test_flags_beat_words_beat_the_file(tmp_path):
 def test_values(word, value):
     key, _, text = word.partition("=")
     assert keys.check({key: text}) == keys.check({key: value}) == {key: value}
+
+
+def test_python_values_may_be_tuples_paths_numpy_numbers_or_one_item():
+    given = {"train.gpus": 1, "target.gpus": (0, np.int64(2)), "data.path": [Path("a"), "b"]}
+    assert keys.check(given) == {"train.gpus": [1], "target.gpus": [0, 2], "data.path": ["a", "b"]}
 
 
 @pytest.mark.parametrize(

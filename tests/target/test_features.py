@@ -1,5 +1,7 @@
 import functools
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -111,6 +113,10 @@ def test_a_deep_target_in_bf16_passes_the_leak_check_in_a_cuda_graph(tmp_path, k
     assert type(choose_extractor(target, (1, 45), 512, True)) is extractors.Graphed
 
 
+def test_no_kernel_is_fetched_from_the_hub(tiny):
+    assert not load(tiny / "model").model.use_kernels
+
+
 def test_a_head_that_is_more_than_a_matrix_is_refused(tiny):
     target = load(tiny / "model")
     target.model.lm_head.bias = torch.nn.Parameter(torch.randn(264))
@@ -147,7 +153,9 @@ def test_the_layers_trace_whole_even_after_a_stock_forward_pass(tmp_path, monkey
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3_5_text"])
-def test_compiled_code_is_entered_from_one_thread_only(tmp_path, monkeypatch, kind):
+def test_compiled_code_is_entered_from_one_thread_and_keeps_its_weights(
+    tmp_path, monkeypatch, kind
+):
     threads, compile_ = set(), torch.compile
 
     def watching(function, **options):
@@ -157,7 +165,12 @@ def test_compiled_code_is_entered_from_one_thread_only(tmp_path, monkeypatch, ki
     monkeypatch.setattr(torch, "compile", watching)
     target = load(save_target(tmp_path, kind, **FAMILIES[kind][0]), [0])
     extractor = choose_extractor(target, (0, 2), 300, True)
+    expected = [one_by_one(target, pack(seed)[0]) for seed in range(3)]
+    weights = [weakref.ref(weight) for weight in target.layers.parameters()]
+    del target
+    gc.collect()
+    assert all(weight() is not None for weight in weights)  # the graph reads their memory
     with ThreadPoolExecutor(1) as feed:
         found = list(feed.map(lambda seed: extractor(*pack(seed)).cpu(), range(3)))
     assert threads == {threading.get_ident()}
-    assert_close(found, [one_by_one(target, pack(seed)[0]) for seed in range(3)], 1e-3)
+    assert_close(found, expected, 1e-3)
