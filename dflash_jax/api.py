@@ -20,11 +20,11 @@ from dflash_jax.data.records import Records
 from dflash_jax.data.sources import Dataset, find_data
 from dflash_jax.errors import UserError, did_you_mean
 from dflash_jax.evaluation.summary import Evaluation
-from dflash_jax.files import cache_home
+from dflash_jax.files import cache_home, read_json
 from dflash_jax.generation.job import GeneratedChats, generate, output_path
 from dflash_jax.planning.cards import CARDS
 from dflash_jax.run.cluster import Cluster
-from dflash_jax.run.folder import run_around
+from dflash_jax.run.folder import RunFolder, run_around
 from dflash_jax.run.request import dataset_of, read_request, require
 from dflash_jax.run.result import TrainedRun
 
@@ -36,8 +36,13 @@ if TYPE_CHECKING:
 Name = str | os.PathLike[str]
 Data = Name | Sequence[Any] | Any  # the last is a datasets.Dataset
 
-_EVAL_KEYS = "data.thinking", "train.gpus"  # beside those of the target
-_FROM_A_RUN = "target.model", "data.thinking"
+_EVAL_KEYS = (
+    "data.thinking",
+    "data.template_args",
+    "data.columns",
+    "train.gpus",
+)  # beside those of the target
+_RECORDED = "target.model", "data.thinking", "data.template_args"  # which a drafter implies
 
 
 def train_drafter(
@@ -59,6 +64,8 @@ def train_drafter(
         settings: config keys over it, such as `{"train.steps": 200}`.
     """
     given, rows = _settings_and_rows(target, data, out, config, settings)
+    if given.get("out"):
+        RunFolder(given["out"]).check_restartable()
     request, cluster = read_request(given, rows), Cluster.from_environment()
     from dflash_jax.run.launch import train
 
@@ -84,7 +91,7 @@ def evaluate_drafter(
     Args:
         drafter: a run, checkpoint, export or hub id, or a list of them to compare.
         data: prompts or chats, as `train_drafter` takes them. Each of several paths is a set.
-        target: by default that of the first run among the drafters.
+        target: by default the first that a drafter records.
         max_new_tokens: the longest answer.
         prompts: use only the first so many of each set.
         temperature: of the answers. Drafts stay greedy.
@@ -92,7 +99,7 @@ def evaluate_drafter(
         tree_budgets: also measure draft trees of these many nodes.
         plot: a .png, .svg or .pdf to draw the results in.
         cache: a folder that keeps the answers. By default it is in ~/.cache.
-        settings: `target.*`, `data.thinking` and `train.gpus`.
+        settings: `target.*`, `data.thinking`, `data.template_args`, `data.columns`, `train.gpus`.
     """
     names = [_name("drafter", name) for name in _listed(drafter)]
     if not names:
@@ -108,10 +115,11 @@ def evaluate_drafter(
         picture.suffix.lower() in (".png", ".svg", ".pdf") and picture.parent.is_dir()
     ):
         raise UserError(f"The plot {plot} must be a .png, .svg or .pdf in a folder that exists.")
+    columns = config.data.columns
     if _names_files(data):
-        datasets = [find_data("--data", os.fspath(name)) for name in _listed(data)]
+        datasets = [find_data("--data", os.fspath(name), columns=columns) for name in _listed(data)]
     else:
-        datasets = [Dataset((Records(data),))]
+        datasets = [Dataset((Records(data),), columns=columns)]
     from dflash_jax.run.evaluate import evaluate
 
     results = evaluate(
@@ -132,7 +140,12 @@ def evaluate_drafter(
 
 
 def export_drafter(
-    drafter: Name, folder: Name, *, step: int | None = None, target: Name | None = None
+    drafter: Name,
+    folder: Name,
+    *,
+    step: int | None = None,
+    target: Name | None = None,
+    trust_remote_code: bool = False,
 ) -> Export:
     """Write a drafter as engines load it, with a model card, and read it back.
 
@@ -141,13 +154,14 @@ def export_drafter(
         folder: where to write it. Only an earlier export is replaced.
         step: this checkpoint of the run. By default its best drafter.
         target: by default the run's.
+        trust_remote_code: the target has code of its own. A run that trusted it implies this.
     """
     name, destination = _name("drafter", drafter), _name("folder", folder)
     step = None if step is None else _whole("step", step)
     model = None if target is None else _name("target", target)
     from dflash_jax.run.export import export
 
-    return export(name, destination, step, model)
+    return export(name, destination, step, model, trust_remote_code)
 
 
 def generate_chats(
@@ -265,12 +279,25 @@ def _evaluation_settings(
         if isinstance(tree_budgets, str):
             tree_budgets = tree_budgets.replace("all", "16,32,64,128,256,512,1024")
         given |= keys.check({"train.tree_budgets": tree_budgets})
-    if run := next(filter(None, map(run_around, map(Path, drafters))), None):
-        stored = read_stored(run.config)
-        given = {key: stored[key] for key in _FROM_A_RUN if key in stored} | given
+    given = next(filter(None, map(_recorded_settings, drafters)), {}) | given
     if not given.get("target.model"):
-        raise UserError("Missing --target, which only a run folder implies.")
+        raise UserError("Missing --target, which only a run or one of its exports implies.")
     return given
+
+
+def _recorded_settings(drafter: str) -> Settings:
+    """How a drafter's target was prompted, as its run or its own config records it."""
+    folder, stored = Path(drafter).expanduser(), {}
+    if run := run_around(folder):
+        stored = read_stored(run.config)
+    elif (folder / "config.json").is_file():
+        notes = read_json(folder / "config.json").get("dflash_jax")
+        if isinstance(notes, dict) and notes.get("target"):
+            recipe = notes.get("recipe")
+            stored = (recipe if isinstance(recipe, dict) else {}) | {
+                "target.model": notes["target"]
+            }
+    return keys.check({key: stored[key] for key in _RECORDED if key in stored})
 
 
 def _flat(settings: Mapping[str, Any] | None) -> Settings:

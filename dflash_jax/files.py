@@ -4,12 +4,21 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from dflash_jax.errors import UserError, first_line
+
+RUN_LOCK = ".dflash_jax.lock"  # marks a run folder
+# What a run writes there.
+RUN_ENTRIES = re.compile(
+    r"checkpoints|export(-interrupted)?|tokens|answers|features|profile|wandb|config\.yaml|"
+    r"train\.log|report\.html|metrics\.jsonl|rows-\w+\.jsonl"
+)
+_PARTIAL, _READY = ".dflash_jax.partial", ".dflash_jax.ready"
 
 
 @contextlib.contextmanager
@@ -43,10 +52,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the place of `path` once it is whole."""
-    partial, old = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.old")
-    recover_folder(path)
+def replacing_files(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder whose files, once all are whole, replace their namesakes in `folder`.
+
+    Other files stay. It lies inside `folder`, which may therefore be a link or a mount point.
+    """
+    folder = folder.resolve()
+    recover_folder(folder)
+    is_new, partial = not folder.exists(), folder / _PARTIAL
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
@@ -54,20 +67,24 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         for file in partial.iterdir():
             with file.open("rb") as written:
                 os.fsync(written.fileno())
-        if path.exists():
-            path.rename(old)
-        partial.rename(path)
+        partial.rename(folder / _READY)
+        recover_folder(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-        recover_folder(path)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
 
 
-def recover_folder(path: Path) -> None:
-    """Undo a `replacing_folder` that was killed between its two renames."""
-    old = path.with_name(f".{path.name}.old")
-    if old.exists() and not path.exists():
-        old.rename(path)
-    shutil.rmtree(old, ignore_errors=True)
+def recover_folder(folder: Path) -> None:
+    """Finish a `replacing_files` that was killed while it moved its files."""
+    old = folder.parent / f".{folder.name}.old"  # where 0.2 put a folder that it was replacing
+    if old.is_dir() and not folder.exists():
+        old.rename(folder)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # or another process has
+        for file in list((folder / _READY).iterdir()):
+            with contextlib.suppress(FileNotFoundError):
+                file.replace(folder / file.name)
+        (folder / _READY).rmdir()
 
 
 def check_version(found: Any, known: int, path: Path) -> None:

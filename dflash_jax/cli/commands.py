@@ -188,11 +188,11 @@ def evaluate(
         list[str],
         typer.Argument(
             metavar="DRAFTER... [KEY=VALUE]...",
-            help="Runs, checkpoints, exports or hub ids; and target.* or data.thinking settings.",
+            help="Runs, checkpoints, exports or hub ids; and settings of the target or the data.",
         ),
     ],
     data: Annotated[list[str], _option("Prompts or chats. May be repeated.", metavar="PATH")],
-    target: Annotated[str | None, _option("Default: the first run's.", metavar="MODEL")] = None,
+    target: Annotated[str | None, _option("Default: the drafter's.", metavar="MODEL")] = None,
     prompts: Annotated[int | None, _option("Use the first N of each.", min=1, metavar="N")] = None,
     max_new_tokens: Annotated[int, _option("Longest answer.", min=2)] = 256,
     temperature: Annotated[float, _option("Of the answers; drafts stay greedy.", min=0)] = 0.0,
@@ -239,10 +239,15 @@ def export(
         int | None, _option("This checkpoint of the run. Default: its best drafter.")
     ] = None,
     target: Annotated[str | None, _option("Default: the run's.", metavar="MODEL")] = None,
+    trust_remote_code: Annotated[
+        bool, _option("The target has code of its own.", "--trust-remote-code")
+    ] = False,
 ) -> None:
     """Write a drafter as engines load it, with a model card, and print how to serve it."""
     with terminal.running():
-        exported = api.export_drafter(run, folder, step=step, target=target)
+        exported = api.export_drafter(
+            run, folder, step=step, target=target, trust_remote_code=trust_remote_code
+        )
         log.info("wrote %s, and read it back unchanged", folder)
         for engine, command in exported.commands.items():
             log.info("\n# %s\n%s", engine, command)

@@ -23,6 +23,10 @@ KEYS: dict[str, FieldInfo] = {
     for section, model in _SECTIONS.items()
     for name, field in model.model_fields.items()
 } | {"out": Config.model_fields["out"]}
+_MAPPINGS = {
+    "data.template_args": "a mapping such as {reasoning_effort: low}",
+    "data.columns": "a column for prompt, answer, system or messages, and any for ignored",
+}
 
 
 def build(settings: Settings) -> Config:
@@ -50,7 +54,7 @@ def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
 def check(raw: Mapping[str, Any]) -> Settings:
     """Typed values for known keys."""
     settings = {}
-    for key, value in raw.items():
+    for key, value in _with_entries_joined(raw).items():
         if key not in KEYS:
             raise UserError(f"Unknown key {key!r}. {_suggest(str(key))}")
         section, _, name = key.rpartition(".")
@@ -59,11 +63,24 @@ def check(raw: Mapping[str, Any]) -> Settings:
         except (ValueError, TypeError, yaml.YAMLError, RecursionError):
             plain = isinstance(value, str | int | float | None)
             shown = repr(str(value)[:80]) if plain else f"this {type(value).__name__}"
-            raise UserError(f"{key} takes {_wanted(_schemas()[key])}, not {shown}.") from None
+            wanted = _MAPPINGS.get(key) or _wanted(_schemas()[key])
+            raise UserError(f"{key} takes {wanted}, not {shown}.") from None
         settings[key] = getattr(checked, name)
     if settings.get("train.steps") is not None and settings.get("train.epochs") is not None:
         raise UserError("Give train.steps or train.epochs, not both.")
     return settings
+
+
+def _with_entries_joined(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """`data.columns.prompt=q` is one entry of `data.columns`."""
+    joined: dict[str, Any] = {}
+    for key, value in raw.items():
+        parent, _, entry = str(key).rpartition(".")
+        if parent in _MAPPINGS and parent not in raw:
+            joined.setdefault(parent, {})[entry] = value
+        else:
+            joined[key] = value
+    return joined
 
 
 def _suggest(key: str) -> str:

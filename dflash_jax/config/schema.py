@@ -6,6 +6,7 @@ import pydantic
 
 from dflash_jax.config.values import (
     Choice,
+    Columns,
     Count,
     Index,
     Items,
@@ -17,6 +18,7 @@ from dflash_jax.config.values import (
     SwitchOrFolder,
     Text,
     Unset,
+    Variables,
     Weighted,
 )
 
@@ -68,6 +70,14 @@ class DataConfig(_Section, frozen=True):
     )
     thinking: Unset[Switch] = _key(
         None, "The chat template's enable_thinking. Default: the template's own.", fixed=True
+    )
+    template_args: Unset[Variables] = _key(
+        None, "Further variables of the chat template, such as {reasoning_effort: low}.", fixed=True
+    )
+    columns: Unset[Columns] = _key(
+        None,
+        "Names columns that are not detected, such as {prompt: q, ignored: [a, b]}.",
+        fixed=True,
     )
     eval_prompts: Unset[Index] = _key(
         None,

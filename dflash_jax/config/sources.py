@@ -13,6 +13,7 @@ from dflash_jax.config.values import TextLoader
 from dflash_jax.errors import UserError, did_you_mean, first_line
 
 _MAX_FILE_BYTES = 1 << 16
+RUN_FACTS = "format_version", "held_out", "versions"  # in a run's config.yaml, beside its settings
 
 
 def recipes() -> dict[str, Path]:
@@ -57,7 +58,7 @@ def _read_config(name: str) -> Settings:
             raise UserError(f"No config file or recipe {name!r}. {did_you_mean(name, recipes())}")
         path = recipes()[name]
     flat = flatten(read_yaml(path))
-    for key in ("format_version", "versions"):  # so that a run's config.yaml can start another
+    for key in RUN_FACTS:  # so that a run's config.yaml can start another
         flat.pop(key, None)
     try:
         settings = check(flat)

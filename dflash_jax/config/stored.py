@@ -8,7 +8,7 @@ import yaml
 
 from dflash_jax.config.keys import KEYS, Settings, check, flatten, settings_of
 from dflash_jax.config.schema import Config
-from dflash_jax.config.sources import overlay, read_yaml
+from dflash_jax.config.sources import RUN_FACTS, overlay, read_yaml
 from dflash_jax.errors import UserError
 from dflash_jax.files import check_version, write_text
 from dflash_jax.version import VERSION
@@ -20,6 +20,7 @@ _PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "torch", "transformers"
 _RECIPE_SECTIONS = "drafter.", "loss.", "optim."
 _RECIPE_KEYS = {
     "data.thinking",
+    "data.template_args",
     "data.max_length",
     "data.pack_tokens",
     "train.steps",
@@ -36,12 +37,20 @@ def is_stored_config(path: Path) -> bool:
 
 def read_stored(path: Path) -> Settings:
     stored = flatten(read_yaml(path))
-    check_version(stored.pop("format_version", None), FORMAT_VERSION, path)
-    stored.pop("versions", None)
+    check_version(stored.get("format_version"), FORMAT_VERSION, path)
+    stored = {key: value for key, value in stored.items() if key not in RUN_FACTS}
     try:
         return check(_BEFORE_THE_KEY | stored)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+
+
+def read_held_out(path: Path) -> int:
+    """How many of its data's prompts the run has kept out of training."""
+    if str(stated := read_yaml(path).get("held_out")).isdecimal():
+        return int(str(stated))
+    stored = read_stored(path)  # 0.2 did not state it
+    return 0 if stored.get("data.eval_path") else stored.get("data.eval_prompts") or 0
 
 
 def resumed_settings(path: Path, given: Settings) -> Settings:
@@ -57,9 +66,14 @@ def resumed_settings(path: Path, given: Settings) -> Settings:
     return overlay(stored, {key: value for key, value in given.items() if key not in fixed})
 
 
-def write_stored(path: Path, config: Config) -> None:
+def write_stored(path: Path, config: Config, held_out: int) -> None:
     versions = {"dflash_jax": VERSION} | {p: importlib.metadata.version(p) for p in _PACKAGES}
-    tree = {"format_version": FORMAT_VERSION, **config.model_dump(), "versions": versions}
+    tree = {
+        "format_version": FORMAT_VERSION,
+        **config.model_dump(),
+        "held_out": held_out,
+        "versions": versions,
+    }
     write_text(path, yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
 
 
@@ -70,4 +84,5 @@ def recipe_notes(config: Config) -> dict[str, Any]:
         for key, value in settings_of(config).items()
         if (key.startswith(_RECIPE_SECTIONS) or key in _RECIPE_KEYS) and value is not None
     }
-    return {"target": config.target.model, "recipe": recipe}
+    remote = {"trust_remote_code": True} if config.target.trust_remote_code else {}
+    return {"target": config.target.model, **remote, "recipe": recipe}

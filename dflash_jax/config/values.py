@@ -4,17 +4,21 @@ A value may be a Python object or text, since words and YAML files are read as t
 type decides what they mean.
 """
 
+import collections
 import dataclasses
+import json
 import numbers
 import os
+import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import annotated_types
 import yaml
-from pydantic import BeforeValidator, Field, Strict
+from pydantic import BeforeValidator, Field, JsonValue, Strict
 
 _T = TypeVar("_T")
+ColumnRole = Literal["prompt", "answer", "system", "messages", "ignored"]
 _NULLS = "", "~", "null", "None", "auto"
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -61,6 +65,38 @@ def _weighted(value: Any) -> Any:
     return value if isinstance(value, Mapping) else dict.fromkeys(value, 1)
 
 
+def _typed(value: Any) -> Any:
+    """A template's variable. Where no key's type can decide, text means what it does in JSON."""
+    if isinstance(value, Mapping):
+        return {name: _typed(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_typed(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(
+        r"true|false|null|-?(0|[1-9]\d{0,14})(\.\d+)?", value, re.I | re.A
+    ):
+        return json.loads(value.lower())
+    return value
+
+
+def _by_role(value: Any) -> Any:
+    """`{prompt: q}`. The other way round, `{q: prompt}`, is taken too where it is plain."""
+    if not isinstance(value := _collection(value), Mapping):
+        raise ValueError
+    roles = get_args(ColumnRole)
+    found: dict[str, list[Any]] = collections.defaultdict(list)
+    for key, item in value.items():
+        if item == "ignored" or (key not in roles and item in roles):
+            key, item = item, key
+        found[key] += item if isinstance(item, list | tuple) else [item]
+    if any(len(columns) > 1 for role, columns in found.items() if role != "ignored"):
+        raise ValueError
+    return {
+        role: columns if role == "ignored" else columns[0]
+        for role, columns in found.items()
+        if columns
+    }
+
+
 @dataclasses.dataclass(frozen=True)
 class Number(annotated_types.GroupedMetadata):
     """Bounds on an int or a float, either of which may be written like 1e3."""
@@ -91,3 +127,5 @@ SwitchOrFolder = Annotated[
     Field(union_mode="left_to_right"),
     BeforeValidator(lambda value: False if _null(value) is None else value),
 ]
+Variables = Annotated[dict[Text, JsonValue], BeforeValidator(lambda v: _typed(_collection(v)))]
+Columns = Annotated[dict[ColumnRole, Paths], BeforeValidator(_by_role)]

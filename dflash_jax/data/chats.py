@@ -1,18 +1,45 @@
-"""From a parsed row, in any of the usual forms, to a chat, a text or tokens."""
+"""From a parsed row, in any of the usual forms, to a chat, a text or tokens.
 
-import contextlib
-import json
+No column is passed over in silence: each is read, known to be harmless, or reported.
+"""
+
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dflash_jax.data.rows import BadRow, parse_json
+from dflash_jax.data.messages import (
+    MEDIA,
+    Message,
+    fields_of,
+    is_message,
+    messages_of,
+    refuse_media,
+    text_of,
+    tools_of,
+    unquoted,
+)
+from dflash_jax.data.rows import BadRow
+from dflash_jax.logs import log
 
-# role, content and perhaps reasoning_content, tool_calls, tool_call_id, name, finish_reason, weight
-Message = dict[str, Any]
+_CHATS = "messages", "conversations", "conversation", "turns"
+_PROMPTS = "instruction", "prompt", "question", "query", "problem"
+_ANSWERS = "completion", "response", "output", "chosen", "solution", "answer"
+_VARIABLES = "reasoning_effort", "enable_thinking"  # of the template
+FORM_COLUMNS = {*_CHATS, *_PROMPTS, "input", "text", "input_ids"}  # a row needs one of these
+
+# What describes a row, or a request, and would not be shown to the model.
+_HARMLESS = re.compile(
+    r"(.*[_ ])?(id|idx|index|uuid|hash|count|score|length|category|source|model|url)|_.*|"
+    r"unnamed: \d+|source_row|split|subset|dataset|domain|topic|task|type|tags?|lang|language|"
+    r"license|difficulty|level|meta|metadata|timestamp|created(_at)?|rejected|attention_mask|"
+    r"method|stream|temperature|top_[pk]|seed|max_(completion_)?tokens"
+)
 
 
 class Chat(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
+    variables: dict[str, Any] | None = None  # of the chat template, over those of the run
 
 
 class Text(NamedTuple):
@@ -24,151 +51,164 @@ class Tokens(NamedTuple):
     supervised: list[bool]
 
 
-_ROLES = {
-    "system": ("system",),
-    "developer": ("developer",),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "model", "bot", "chatgpt", "function_call"),
-    "tool": ("tool", "function", "observation", "ipython", "function_response"),
-}
-_ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
-_ANSWER_KEYS = "completion", "response", "output", "answer"
+Example = Chat | Text | Tokens
 
 
-def example_of(row: Any) -> Chat | Text | Tokens:
-    fields = _fields({"messages": row} if isinstance(row, list) else row)
-    if (turns := _first(fields, "messages", "conversations", "conversation")) is not None:
-        messages = _messages(_unquoted(turns))
-    elif "input_ids" in fields:
-        return _tokens(fields)
-    elif (prompt := _first(fields, "instruction", "prompt", "question")) is not None:
-        messages = _exchange(prompt, fields)
-    elif isinstance(fields.get("text"), str):
-        return Text(fields["text"])
-    else:
-        found = ", ".join(list(fields)[:8])[:200] or "no keys"
-        raise BadRow(
-            "unknown_form",
-            f"expected messages, conversations, instruction, prompt, text or input_ids; "
-            f"found {found}",
+class Forms:
+    """Reads rows, and remembers the columns that it has had no use for.
+
+    Args:
+        columns: the setting `data.columns`.
+    """
+
+    def __init__(self, columns: Mapping[str, Any] | None = None) -> None:
+        self.columns = dict(columns or {})
+        self.unused: set[str] = set()
+
+    def example_of(self, row: Any) -> Example:
+        if isinstance(row, str | list):
+            row = {"prompt" if isinstance(row, str) else "messages": row}
+        fields = fields_of(row)
+        if isinstance(fields.get("body"), dict):  # a request of a batch API
+            fields = fields_of(fields.pop("body")) | fields
+        for name in self.columns.get("ignored", ()):
+            fields.pop(name.strip().lower(), None)
+        named = {
+            role: fields.pop(name.strip().lower())
+            for role, name in self.columns.items()
+            if role != "ignored" and name.strip().lower() in fields
+        }
+        refuse_media(fields)
+        example = self._take_example(named, fields)
+        self.unused.update(key for key, value in fields.items() if _matters(key, value, example))
+        self.unused -= {f"a message's {name}" for name in self.columns.get("ignored", ())}
+        return example
+
+    def _take_example(self, named: dict[str, Any], fields: dict[str, Any]) -> Example:
+        """Removes from `fields` what it reads. `named` is what `data.columns` points to."""
+
+        def take(role: str, *keys: str) -> Any:
+            key = next((key for key in keys if key in fields), "")
+            return named[role] if role in named else fields.pop(key, None)
+
+        answer_key = next((key for key in _ANSWERS if _is_answer(fields.get(key))), "")
+        answered = bool(answer_key) or "answer" in named
+        if "prompt" not in named and (turns := take("messages", *_CHATS)) is not None:
+            messages = self._said("user", unquoted(turns), listed=True)
+        elif "input_ids" in fields and not named:
+            return _take_tokens(fields)
+        elif (prompt := take("prompt", *_PROMPTS)) is not None or (
+            answered and (prompt := take("prompt", "text", "input")) is not None
+        ):
+            messages = self._take_exchange(prompt, fields)
+        elif isinstance(fields.get("text"), str):
+            return Text(fields.pop("text"))
+        elif isinstance(unquoted(fields.get("chosen")), list):
+            messages = messages_of(unquoted(fields.pop("chosen")), self.unused)
+        else:
+            found = ", ".join(list(fields)[:8])[:200] or "no keys"
+            raise BadRow(
+                "unknown_form",
+                "expected messages, conversations, instruction, prompt, text or input_ids; "
+                f"found {found}. data.columns can name others",
+            )
+
+        if (answer_key in fields or "answer" in named) and messages[-1]["role"] != "assistant":
+            reply = self._said("assistant", take("answer", answer_key))
+            repeats_prompt = reply[0]["role"] != "assistant" and messages[-1] in reply
+            messages = reply if repeats_prompt else messages + reply
+        elif "answer" in named:
+            fields[self.columns["answer"]] = named["answer"]
+        if messages[-1]["role"] == "assistant" and "reasoning_content" not in messages[-1]:
+            key = "reasoning_content" if "reasoning_content" in fields else "reasoning"
+            if fields.get(key) and isinstance(fields[key], str):
+                messages[-1]["reasoning_content"] = fields.pop(key)
+        system = messages[0]["role"] != "system" and take("system", "system", "system_prompt")
+        if system:
+            messages.insert(0, {"role": "system", "content": text_of(system)})
+        tools = tools_of(fields.pop("tools", None)) or tools_of(fields.pop("functions", None))
+        return Chat(messages, tools, _take_variables(fields))
+
+    def _take_exchange(self, prompt: Any, fields: dict[str, Any]) -> list[Message]:
+        """Alpaca, or a prompt as text or as messages, with what precedes it."""
+        for key in ("input", "context") if isinstance(prompt, str) else ():
+            if fields.get(key) and isinstance(fields[key], str | int | float):
+                prompt = f"{prompt}\n\n{fields.pop(key)}"
+        history = unquoted(fields.pop("history", None)) or []
+        if type(history) is not list or any(type(p) is not list or len(p) != 2 for p in history):
+            raise BadRow("bad_message", "history must be a list of [question, answer] pairs")
+        messages = []
+        for question, answer in history:
+            messages += self._said("user", question) + self._said("assistant", answer)
+        return messages + self._said("user", prompt)
+
+    def _said(self, role: str, value: Any, listed: bool = False) -> list[Message]:
+        """Text of `role`, a list of messages, or a list of a user's turns that await answers."""
+        if isinstance(value, str) and value.startswith(("[{", "[\n")):
+            listed |= value.startswith(("[{'role'", "[{'from'"))  # Python's notation, refused below
+            inner = unquoted(value)
+            if isinstance(inner, list) and inner and is_message(inner[0]):
+                value = inner
+        if is_message(value):
+            value = [value]
+        if isinstance(value, list) and value and all(_is_plain_text(turn) for turn in value):
+            awaited = {"role": "assistant", "content": ""}
+            turns = [m for text in value for m in ({"role": "user", "content": text}, {**awaited})]
+            return turns[:-1]
+        if listed or isinstance(value, list):
+            return messages_of(value, self.unused)
+        return [{"role": role, "content": text_of(value)}]
+
+
+def report_unused(columns: set[str] | list[str]) -> None:
+    if columns:
+        shown = ", ".join(name[:60] for name in sorted(columns)[:30])
+        log.warning(
+            "these columns of the data are not used: %s. data.columns can say which is the prompt, "
+            "answer, system or messages, or is to be ignored",
+            shown + ", …" * (len(columns) > 30),
         )
-    if (system := _first(fields, "system", "system_prompt")) and messages[0]["role"] != "system":
-        messages.insert(0, _message({"role": "system", "content": system}))
-    tools = _unquoted(fields.get("tools")) or None
-    if not isinstance(tools, list | None):
-        raise BadRow("bad_message", "tools must be a list")
-    return Chat(messages, tools)
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    items = value.items() if isinstance(value, dict) else ()
-    return {key.strip().lower(): item for key, item in items if item is not None}
+def _is_plain_text(value: Any) -> bool:
+    return isinstance(value, str) and not is_message(unquoted(value))
 
 
-def _first(fields: dict[str, Any], *keys: str) -> Any:
-    return next((fields[key] for key in keys if key in fields), None)
+def _is_answer(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and is_message(unquoted(value[0]))
+    return is_message(value) or (type(value) in (str, int, float) and value != "")
 
 
-def _unquoted(value: Any) -> Any:
-    """Tables and APIs often hold JSON as text."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return parse_json(value)
-    return value
+def _matters(key: str, value: Any, example: Example) -> bool:
+    """Whether leaving a column out could change what the row means."""
+    if value in ("", [], {}) or key in MEDIA or _HARMLESS.fullmatch(key):
+        return False
+    if not (isinstance(example, Chat) and isinstance(value, str)):
+        return True
+    said = [message["content"].strip() for message in example.messages]
+    is_whole_chat = key == "text" and said[-1] in value
+    return not (is_whole_chat or value.strip() in said)
 
 
-def _tokens(fields: dict[str, Any]) -> Tokens:
-    tokens, mask = fields["input_ids"], _first(fields, "loss_mask", "assistant_masks")
-    if mask is None and isinstance(fields.get("labels"), list):
-        mask = [label != -100 for label in fields["labels"]]
+def _take_variables(fields: dict[str, Any]) -> dict[str, Any] | None:
+    variables = unquoted(fields.pop("chat_template_kwargs", None)) or {}
+    if not isinstance(variables, dict):
+        raise BadRow("bad_message", "chat_template_kwargs must be a JSON object")
+    columns = {key: fields.pop(key) for key in _VARIABLES if key in fields}
+    if isinstance(switch := columns.get("enable_thinking"), str):  # as a spreadsheet writes it
+        columns["enable_thinking"] = unquoted(switch.lower())
+    return columns | variables or None
+
+
+def _take_tokens(fields: dict[str, Any]) -> Tokens:
+    keys = "input_ids", "loss_mask", "assistant_masks", "labels"
+    tokens, mask, other_mask, labels = (unquoted(fields.pop(key, None)) for key in keys)
+    mask = other_mask if mask is None else mask
+    if mask is None and isinstance(labels, list):
+        mask = [label != -100 for label in labels]
     if not isinstance(tokens, list) or any(type(token) is not int for token in tokens):
         raise BadRow("bad_tokens", "input_ids must be a list of whole numbers")
     if not isinstance(mask, list) or len(mask) != len(tokens) or any(m not in (0, 1) for m in mask):
         raise BadRow("bad_tokens", "loss_mask must hold a 0 or a 1 for each of input_ids")
     return Tokens(tokens, [bool(m) for m in mask])
-
-
-def _exchange(prompt: Any, fields: dict[str, Any]) -> list[Message]:
-    """Alpaca, or a prompt and its completion, each as text or as messages."""
-
-    def said(role: str, value: Any) -> list[Message]:
-        listed = isinstance(value, list)
-        return _messages(value if listed else [{"role": role, "content": value}])
-
-    if (extra := fields.get("input")) and isinstance(prompt, str):
-        prompt = f"{prompt}\n\n{_text(extra)}"
-    history = fields.get("history") or []
-    if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
-        raise BadRow("bad_message", "history must be a list of [question, answer] pairs")
-    messages = [m for ask, reply in history for m in said("user", ask) + said("assistant", reply)]
-    answer = _first(fields, *_ANSWER_KEYS)
-    return (
-        messages
-        + said("user", prompt)
-        + ([] if answer in (None, "") else said("assistant", answer))
-    )
-
-
-def _messages(turns: Any) -> list[Message]:
-    if not isinstance(turns, list) or not turns:
-        raise BadRow("unknown_form", "the messages must be a list, and not an empty one")
-    return [_message(turn) for turn in turns]
-
-
-def _message(turn: Any) -> Message:
-    fields = _fields(turn)
-    name = str(_first(fields, "role", "from")).strip().lower()
-    if name not in _ROLE_OF:
-        raise BadRow("bad_message", f"the role {name[:40]!r} is none of {', '.join(_ROLES)}")
-    content, calls = _first(fields, "content", "value", "text"), _unquoted(fields.get("tool_calls"))
-    if name == "function_call":
-        content, calls = None, _unquoted(content)
-    calls = calls or fields.get("function_call")
-    reasoning = _first(fields, "reasoning_content", "reasoning", "thinking")
-    if content is None and not (calls or reasoning or _ROLE_OF[name] == "tool"):
-        raise BadRow("bad_message", "a message has no content")
-    if _ROLE_OF[name] == "tool" and isinstance(content, dict):
-        content = json.dumps(content, ensure_ascii=False)
-
-    message: Message = {"role": _ROLE_OF[name], "content": _text(content)}
-    if reasoning:
-        message["reasoning_content"] = _text(reasoning)
-    if calls:
-        message["tool_calls"] = [_call(c) for c in (calls if isinstance(calls, list) else [calls])]
-    kept = "name", "tool_call_id", "finish_reason", "weight"
-    return message | {key: fields[key] for key in kept if key in fields}
-
-
-def _text(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if type(content) in (int, float):
-        return str(content)
-    if not isinstance(content, list):
-        raise BadRow("bad_message", "a message's content must be text, or a list of parts")
-    texts = [part if isinstance(part, str) else _fields(part).get("text") for part in content]
-    if not all(isinstance(text, str) for text in texts):
-        raise BadRow("not_text", "a part of the content is not text; images and audio are not read")
-    return "\n".join(texts)  # type: ignore[arg-type]  # as vLLM joins them
-
-
-def _call(call: Any) -> dict[str, Any]:
-    outer = _fields(call)
-    function = _fields(outer.get("function", call))
-    if not isinstance(function.get("name"), str):
-        raise BadRow("bad_message", "a tool call has no name")
-    arguments = _unquoted(function.get("arguments") or {})  # templates take them parsed
-    named = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return {"id": outer["id"], **named} if "id" in outer else named
-
-
-def quoted_arguments(message: Message) -> Message:
-    """Tool calls with their arguments as JSON text, as OpenAI's API has them."""
-
-    def quoted(call: dict[str, Any]) -> dict[str, Any]:
-        value = call["function"]["arguments"]
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return call | {"function": call["function"] | {"arguments": text}}
-
-    calls = message.get("tool_calls")
-    return message | {"tool_calls": [quoted(call) for call in calls]} if calls else message

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -10,27 +9,10 @@ from jaxtyping import Int
 from dflash_jax.config.schema import DataConfig
 from dflash_jax.data.mixing import mix
 from dflash_jax.data.packs import PackStream
-from dflash_jax.data.store import TokenStore
+from dflash_jax.data.store import TokenStore, group_of_prompt
 from dflash_jax.errors import UserError
 
 _EVAL_PROMPTS = 64
-
-
-class Lengths(NamedTuple):
-    pack_tokens: int
-    max_length: int  # of a document
-
-
-def lengths_for(asked: DataConfig, max_positions: int) -> Lengths:
-    """`max_positions` is the target's limit."""
-    pack_tokens = asked.pack_tokens or max(4096, asked.max_length or 0)
-    max_length = asked.max_length or min(pack_tokens, max_positions)
-    if max_length > min(pack_tokens, max_positions):
-        raise UserError(
-            f"data.max_length={max_length} exceeds data.pack_tokens={pack_tokens} or the target's "
-            f"{max_positions} positions."
-        )
-    return Lengths(pack_tokens, max_length)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +36,30 @@ class DataCounts:
 
 
 class Corpus:
-    def __init__(self, store: TokenStore, asked: DataConfig, pack_tokens: int, seed: int) -> None:
+    """`held_out` is how many prompts a run that has begun keeps out of training."""
+
+    def __init__(
+        self,
+        store: TokenStore,
+        asked: DataConfig,
+        pack_tokens: int,
+        seed: int,
+        held_out: int | None = None,
+    ) -> None:
         self.store = store
         self.eval_prompts = eval_prompt_count(asked, len(np.unique(store.groups)))
-        self.documents, self.held_out = store.split(0 if asked.eval_path else self.eval_prompts)
+        if held_out is None:
+            held_out = 0 if asked.eval_path else self.eval_prompts
+        self.documents, self.held_out = store.split(held_out)
         epoch = self.documents
         if asked.weights and len(store.sources) > 1:
             epoch = mix(store, self.documents, asked.path, asked.weights, seed)
         self.stream = PackStream(store, epoch, pack_tokens, seed)
+
+    def trains_on(self, prompts: list[list[int]]) -> int:
+        """How many of the prompts open a chat that is trained on."""
+        groups = np.array([group_of_prompt(np.array(prompt)) for prompt in prompts], np.uint64)
+        return int(np.isin(groups, self.store.groups[self.documents]).sum())
 
     def counts(self, vocab_size: int) -> DataCounts:
         packs = self.stream.per_epoch

@@ -2,16 +2,18 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from dflash_jax.data.chats import Chat, Text, Tokens
+from dflash_jax.data.chats import Chat, Example, Text
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.store import prompt_length
 from dflash_jax.data.turns import Template
+
+_MARGIN = 256  # tokens before the end of a text that cutting it there could change
 
 Document = tuple[Int[np.ndarray, " length"], Bool[np.ndarray, " length"]]  # tokens, supervised
 
@@ -31,10 +33,13 @@ class Encoder:
         thinking: bool | None,
         max_length: int,
         vocab_size: int,
+        template_args: Mapping[str, Any] | None = None,
     ) -> None:
-        self.tokenizer, self.template = tokenizer, Template(tokenizer, thinking)
+        self.tokenizer, self._thinking, self._template_args = tokenizer, thinking, template_args
         self.max_length, self.vocab_size = max_length, vocab_size
         self._stops = {token: tokenizer.convert_ids_to_tokens(token) for token in stop_tokens}
+        stop_texts = sorted(text for text in self._stops.values() if text)
+        self.template = Template(tokenizer, thinking, template_args, stop_texts)
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._identity = self._backend.to_str() if self._backend else tokenizer.get_vocab()
         if self._backend:
@@ -43,28 +48,46 @@ class Encoder:
         # SentencePiece puts a space before any text that it is given alone.
         self._adds_space = self.encode("\na") != self.encode("\n") + self.encode("a")
 
-    def identity(self) -> list[Any]:
-        """All that decides the tokens, apart from `max_length`."""
-        special = self.tokenizer.special_tokens_map, sorted(self._stops)
-        return [self._identity, self.tokenizer.chat_template, special, self.template.options]
+    @property
+    def stop_tokens(self) -> list[int]:
+        return sorted(self._stops)
+
+    def identity(self, stop_tokens: Collection[int]) -> list[Any]:
+        """All that decides the tokens, apart from `max_length`, had it these stop tokens."""
+        special = self.tokenizer.special_tokens_map, sorted(stop_tokens)
+        switch = {} if self._thinking is None else {"enable_thinking": self._thinking}
+        variables = switch | dict(self._template_args or {})
+        return [self._identity, self.tokenizer.chat_template, special, variables]
 
     def encode(self, text: str, with_specials: bool = False) -> list[int]:
+        """Of a text far longer than `max_length` tokens, only an opening that is longer too."""
+        enough, characters = self.max_length + _MARGIN, 8 * (self.max_length + _MARGIN)
+        while True:
+            tokens = self._encode(text[:characters], with_specials)
+            if len(tokens) >= enough or characters >= len(text):
+                return tokens
+            characters *= 4
+
+    def _encode(self, text: str, with_specials: bool) -> list[int]:
         try:
             if self._backend:  # spares the offsets and the wrapper's own work
-                return self._backend.encode_batch_fast([text], add_special_tokens=with_specials)[
-                    0
-                ].ids
+                [found] = self._backend.encode_batch_fast([text], add_special_tokens=with_specials)
+                return found.ids
             return self.tokenizer.encode(text, add_special_tokens=with_specials, verbose=False)
         except (TypeError, UnicodeError):
             raise BadRow("bad_encoding", "the text holds half of a surrogate pair") from None
 
-    def first_prompt(self, example: Chat | Text | Tokens) -> list[int]:
+    def first_prompt(self, example: Example) -> list[int]:
+        """Plain text is a user's message, unless it is in the template's markup already."""
+        markup = self.tokenizer.all_special_tokens
+        if isinstance(example, Text) and not any(token in example.text for token in markup):
+            example = Chat([{"role": "user", "content": example.text}])
         if not isinstance(example, Chat):
             tokens, supervised = self.documents(example)[0][0]
             return tokens[: min(prompt_length(supervised), self.max_length - 2)].tolist()
         roles = [message["role"] for message in example.messages]
         end = roles.index("assistant", 1) if "assistant" in roles[1:] else len(roles)
-        return self.prompt(Chat(example.messages[:end], example.tools))
+        return self.prompt(example._replace(messages=example.messages[:end]))
 
     def prompt(self, chat: Chat) -> list[int]:
         """What serving gives the model after these messages."""
@@ -81,12 +104,12 @@ class Encoder:
         texts = ["", *(self.decode(tokens[:end]).rstrip("\ufffd") for end in ends)]
         return [text[len(before) :] for before, text in itertools.pairwise(texts)]
 
-    def documents(self, example: Chat | Text | Tokens) -> tuple[list[Document], bool]:
+    def documents(self, example: Example) -> tuple[list[Document], bool]:
         """One document, or several where the template rewrites turns; and whether any was cut."""
         if isinstance(example, Chat):
             whole = self._chat(example)
         elif isinstance(example, Text):
-            tokens = self.encode(example.text, with_specials=True)
+            tokens = self._text_tokens(example.text)
             whole = [_Growing(tokens, [True] * len(tokens))]
         else:
             whole = [_Growing(*example)]
@@ -107,12 +130,23 @@ class Encoder:
             raise BadRow("no_answer", "no answer with text, so no supervised token")
         return usable, truncated
 
+    def _text_tokens(self, text: str) -> list[int]:
+        """With the tokenizer's first and last token, unless the text has them."""
+        tokens, tokenizer = self.encode(text, with_specials=True), self.tokenizer
+        if tokenizer.bos_token and tokens[:2] == [tokenizer.bos_token_id] * 2:
+            del tokens[0]
+        if tokenizer.eos_token and tokens[-2:] == [tokenizer.eos_token_id] * 2:
+            del tokens[-1]
+        return tokens
+
     def _chat(self, chat: Chat) -> list[_Growing]:
         documents = [_Growing([], [])]
         for i, message in enumerate(chat.messages):
             if i == 0 or message["role"] != "assistant" or message.get("weight") == 0:
                 continue
-            turn = self.template.turn(Chat(chat.messages[: i + 1], chat.tools))
+            turn = self.template.turn(chat._replace(messages=chat.messages[: i + 1]))
+            if not turn.answer:
+                continue
             document = documents[-1]
             prompt = self._prompt_tokens(turn.prompt, document)
             if prompt[: len(document.tokens)] != document.tokens:
@@ -121,6 +155,11 @@ class Encoder:
             end = min(map(answer.index, self._stops.keys() & answer), default=None)
             if end is not None:  # serving stops here, whatever the template adds
                 answer, stop = answer[: end + 1], self._stops[answer[end]]
+                said = message.get("reasoning_content", "") + message["content"]
+                if said.partition(stop)[2].replace(stop, "").strip():
+                    raise BadRow(
+                        "stop_in_answer", f"an answer goes on after {stop}, where serving stops"
+                    )
                 text = text.partition(stop)[0] + stop
             document.supervised += [False] * (len(prompt) - len(document.tokens))
             document.supervised += [True] * len(answer)

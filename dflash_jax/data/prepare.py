@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from dflash_jax.data import store
-from dflash_jax.data.chats import example_of
+from dflash_jax.data.chats import Forms, report_unused
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import Dataset
@@ -14,24 +15,42 @@ from dflash_jax.data.store import COUNTS, TokenStore
 from dflash_jax.data.tally import Skipped
 from dflash_jax.data.workers import encode_rows
 from dflash_jax.errors import UserError
-from dflash_jax.files import digest, read_json, recover_folder, replacing_folder, write_json
+from dflash_jax.files import digest, read_json, recover_folder, replacing_files, write_json
 from dflash_jax.frontend import progress
 from dflash_jax.logs import log
 
+# Raised whenever the same rows may give other tokens. 0.2 wrote no number.
+RULES = 2
 
-def fingerprint_of(data: Dataset, encoder: Encoder) -> str:
-    return digest(data.content_hash(), encoder.identity(), encoder.max_length)
+
+def fingerprint_of(
+    data: Dataset, encoder: Encoder, stop_tokens: Collection[int] | None = None
+) -> str:
+    """Of all that the user decides about the tokens. `stop_tokens` replace the encoder's."""
+    identity = encoder.identity(encoder.stop_tokens if stop_tokens is None else stop_tokens)
+    columns = [data.columns] if data.columns else []
+    return digest(data.content_hash(), identity, encoder.max_length, *columns)
 
 
 def open_store(
-    folder: Path, fingerprint: str, data: Dataset, encoder: Encoder, max_skipped: float
+    folder: Path,
+    fingerprint: str,
+    data: Dataset,
+    encoder: Encoder,
+    max_skipped: float,
+    trained_on: bool = False,
 ) -> TokenStore:
-    """The store in `folder`, built first unless it holds these very rows."""
+    """The store in `folder`, built first unless it holds these very rows.
+
+    One that an earlier release built is kept only if a run has been `trained_on` it.
+    """
     recover_folder(folder)
-    record = folder / "store.json"
-    if not record.exists() or read_json(record).get("fingerprint") != fingerprint:
-        with replacing_folder(folder) as partial:
-            fields = {"fingerprint": fingerprint, **_tokenize(partial, data, encoder, max_skipped)}
+    record = read_json(folder / "store.json") if (folder / "store.json").exists() else {}
+    current = trained_on or record.get("rules") == RULES
+    if not (current and record.get("fingerprint") == fingerprint):
+        with replacing_files(folder) as partial:
+            fields = {"fingerprint": fingerprint, "rules": RULES}
+            fields |= _tokenize(partial, data, encoder, max_skipped)
             fields["checksums"] = store.checksums(partial)
             write_json(partial / "store.json", {"format_version": store.FORMAT_VERSION, **fields})
     opened = TokenStore(folder)
@@ -41,6 +60,7 @@ def open_store(
         "supervised".format_map(summary)
     )
     Skipped(collections.Counter(summary["skipped"])).report()
+    report_unused(opened.unused_columns)
     if cut := summary["truncated"]:
         log.warning("%d chats were cut at data.max_length=%d", cut, encoder.max_length)
     return opened
@@ -48,8 +68,10 @@ def open_store(
 
 def _tokenize(folder: Path, data: Dataset, encoder: Encoder, max_skipped: float) -> dict[str, Any]:
     counts, skipped, sources = dict.fromkeys(COUNTS, 0), Skipped(), [0] * len(data.sources)
+    unused: set[str] = set()
     with store.writing(folder) as write, progress("Tokenizing", data.size) as advance:
-        for part in encode_rows(data.rows(advance), encoder):
+        for part in encode_rows(data.rows(advance), encoder, Forms(data.columns)):
+            unused |= part.unused_columns
             write(part.tokens, part.supervised, part.documents)
             sources[part.source] += len(part.documents)
             kept, supervised = part.rows - len(part.skipped), int(part.supervised.sum())
@@ -58,31 +80,36 @@ def _tokenize(folder: Path, data: Dataset, encoder: Encoder, max_skipped: float)
             for place, bad in part.skipped:
                 skipped.add(place, bad)
     if not counts["kept"]:
+        report_unused(unused)
         raise _nothing_to_learn(data, skipped)
     skipped.check(counts["rows"], data, max_skipped)
-    return {"summary": {**counts, "skipped": dict(skipped.counts)}, "sources": sources}
+    summary = {**counts, "skipped": dict(skipped.counts)}
+    return {"summary": summary, "sources": sources, "unused_columns": sorted(unused)}
 
 
 def _nothing_to_learn(data: Dataset, skipped: Skipped) -> UserError:
     advice = 'A row is {"messages": [...]} with an assistant turn, or another form in docs/data.md.'
     if [reason for reason, _ in skipped.counts.most_common(1)] == ["no_answer"]:
         advice = "For bare prompts, `dflash-jax generate` has the target write the answers."
+    if [reason for reason, _ in skipped.counts.most_common(1)] == ["unknown_form"]:
+        advice += " A table needs a header, and data.columns can name other columns."
     return UserError(f"{data} has no supervised token ({str(skipped) or 'it is empty'}). {advice}")
 
 
 def read_prompts(data: Dataset, encoder: Encoder, count: int | None) -> list[list[int]]:
     """The opening prompts of the first `count` usable rows, or of all."""
     prompts: list[list[int]] = []
-    skipped = Skipped()
+    skipped, forms = Skipped(), Forms(data.columns)
     with contextlib.closing(data.rows()) as rows:  # type: ignore[type-var]
         for _, row in rows:
             if len(prompts) == count:
                 break
             try:
-                prompts.append(encoder.first_prompt(example_of(row.parse())))
+                prompts.append(encoder.first_prompt(forms.example_of(row.parse())))
             except BadRow as bad:
                 skipped.add(row.place, bad)
     skipped.report()
+    report_unused(forms.unused)
     if count != 0 and not prompts:
         raise UserError(f'{data} has no usable prompt. A row is {{"prompt": "..."}}, or a chat.')
     return prompts

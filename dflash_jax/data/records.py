@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dflash_jax.data.readers import without_nulls
-from dflash_jax.data.rows import Row
+from dflash_jax.data.rows import Row, unreadable
+from dflash_jax.data.tables import without_nulls
 from dflash_jax.errors import UserError, first_line
 from dflash_jax.files import replacing_file
 from dflash_jax.frontend import Advance
@@ -58,7 +58,7 @@ class Records:
 
 
 def _plain(value: Any) -> Any:
-    """Arrays become lists. What JSON cannot hold is null, as it is in a table's file."""
+    """Arrays become lists. What JSON cannot hold is marked, as it is in a table's file."""
     if isinstance(value, Mapping):
         return dict(value)
-    return value.tolist() if hasattr(value, "tolist") else None
+    return value.tolist() if hasattr(value, "tolist") else unreadable(value)

@@ -15,11 +15,19 @@ class BadRow(Exception):
         self.reason, self.detail = reason, detail
 
 
+def unreadable(value: Any) -> dict[str, str]:
+    """Stands in a row for what JSON cannot hold, such as an image, so that it is not overlooked."""
+    return {"unreadable": type(value).__name__}
+
+
 class Row(NamedTuple):
     place: str  # file and line
     text: str  # JSON
+    problem: BadRow | None = None  # that its reader has found
 
     def parse(self) -> Any:
+        if self.problem:
+            raise self.problem
         if len(self.text) > MAX_ROW_CHARACTERS:
             raise BadRow("too_large", f"a row may have {MAX_ROW_CHARACTERS:,} characters")
         try:

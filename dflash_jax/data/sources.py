@@ -4,23 +4,25 @@ import dataclasses
 import glob
 import hashlib
 import importlib.util
+import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from dflash_jax.data.readers import read_rows
-from dflash_jax.data.rows import Row
+from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.errors import UserError, did_you_mean, first_line
-from dflash_jax.files import digest
+from dflash_jax.files import RUN_ENTRIES, RUN_LOCK, digest
 from dflash_jax.frontend import Advance
 from dflash_jax.logs import log
 
 _DATA_FILE = re.compile(r"\.((jsonl?|ndjson)(\.(gz|zstd?))?|parquet|arrow)$", re.IGNORECASE)
+_TABLE_FILE = re.compile(r"\.[ct]sv(\.(gz|zstd?))?$", re.IGNORECASE)
 _NOT_ROWS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))??(?::([\w.-]+))?")
 
@@ -66,6 +68,7 @@ class Dataset:
     sources: tuple[Source, ...]
     max_rows: int | None = None
     seed: int = 0
+    columns: Mapping[Any, Any] | None = None  # the setting `data.columns`
 
     def __str__(self) -> str:
         return ", ".join(source.name for source in self.sources)
@@ -103,7 +106,23 @@ class Dataset:
 
     def _all_rows(self, advance: Advance) -> Iterator[tuple[int, Row]]:
         for number, source in enumerate(self.sources):
-            yield from ((number, row) for row in source.rows(advance))
+            for row in source.rows(advance):
+                yield from ((number, part) for part in _instances(row))
+
+
+def _instances(row: Row) -> list[Row]:
+    """Self-Instruct keeps an instruction's inputs and outputs in a list. Each is a row."""
+    if '"instances"' not in row.text:
+        return [row]
+    try:
+        fields = row.parse()
+    except BadRow:
+        return [row]
+    instances = fields.get("instances") if isinstance(fields, dict) else None
+    if not (instances and isinstance(instances, list) and all(type(i) is dict for i in instances)):
+        return [row]
+    del fields["instances"]
+    return [Row(row.place, json.dumps(fields | instance)) for instance in instances]
 
 
 def _hash(path: Path) -> str:
@@ -112,27 +131,53 @@ def _hash(path: Path) -> str:
 
 
 def find_data(
-    key: str, names: str | Sequence[str], max_rows: int | None = None, seed: int = 0
+    key: str,
+    names: str | Sequence[str],
+    max_rows: int | None = None,
+    seed: int = 0,
+    columns: Mapping[Any, Any] | None = None,
 ) -> Dataset:
     """`key` is the setting that `names` came from."""
     if isinstance(names, str):
         listed = "," in names and not _local_files(names)
         names = [name.strip() for name in names.strip("[]").split(",")] if listed else [names]
-    return Dataset(tuple(_find_source(key, name) for name in names), max_rows, seed)
+    return Dataset(tuple(_find_source(key, name) for name in names), max_rows, seed, columns)
 
 
 def _local_files(name: str) -> list[Path]:
     name = os.path.expanduser(name)
-    matches = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
+    if os.path.isfile(name):
+        return [Path(name)]
     files = []
-    for path in map(Path, matches):
-        if path.is_dir():
-            inside = (p for p in path.rglob("*") if _DATA_FILE.search(p.name) and p.is_file())
-            shown = (p for p in inside if not any(s[0] == "." for s in p.relative_to(path).parts))
-            files += [p for p in shown if p.name not in _NOT_ROWS]
-        elif path.is_file():
-            files.append(path)
-    return sorted(set(files))
+    for path in map(Path, [name] if os.path.exists(name) else glob.glob(name, recursive=True)):
+        files += _files_below(path) if path.is_dir() else [path] * path.is_file()
+    return sorted({path for path in files if not _written_by_a_run(path)})
+
+
+def _files_below(folder: Path) -> list[Path]:
+    """CSV files count only where there are no others, since they often describe the data."""
+    shown = [
+        path
+        for path in folder.rglob("*")
+        if path.name not in _NOT_ROWS
+        and not any(part[0] == "." for part in path.relative_to(folder).parts)
+        and path.is_file()
+        and not _written_by_a_run(path)
+    ]
+    files, tables = (
+        [p for p in shown if kind.search(p.name)] for kind in (_DATA_FILE, _TABLE_FILE)
+    )
+    if files and tables:
+        log.warning("%s is not read with its folder. To read it, name it too", tables[0])
+    return files or tables
+
+
+def _written_by_a_run(path: Path) -> bool:
+    path = path.absolute()
+    return any(
+        RUN_ENTRIES.fullmatch(entry.name) and (entry.parent / RUN_LOCK).exists()
+        for entry in (path, *path.parents)
+    )
 
 
 def _find_source(key: str, name: str) -> Files:
@@ -140,11 +185,13 @@ def _find_source(key: str, name: str) -> Files:
     if name and (files := _local_files(name)):
         return Files(path, tuple(files))
     if name and os.path.isdir(path):
-        raise UserError(f"{key}: the folder {name} holds no JSON, JSONL, Parquet or Arrow file.")
+        raise UserError(f"{key}: the folder {name} holds no JSON, CSV, Parquet or Arrow file.")
     if os.path.exists(path):
         raise UserError(f"{key}: {name!r} is no regular file. Data is read twice; save it first.")
     folder = os.path.dirname(path)
-    if (hub := _HUB_ID.fullmatch(name)) and not (_DATA_FILE.search(name) or os.path.isdir(folder)):
+    if (hub := _HUB_ID.fullmatch(name)) and not (
+        _DATA_FILE.search(name) or _TABLE_FILE.search(name) or os.path.isdir(folder)
+    ):
         return Files(name, _download(key, *hub.groups()))
     near = glob.glob(os.path.join(glob.escape(os.path.dirname(name)), "*.json*"))[:20]
     raise UserError(f"{key}: no file {name}. {did_you_mean(name, near) if near else ''}".strip())

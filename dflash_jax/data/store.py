@@ -1,6 +1,7 @@
 """The token store: documents tokenized once, memory-mapped afterwards.
 
-store.json       format version, fingerprint, counts, the documents of each source, and checksums
+store.json       format version, fingerprint, counts, the documents of each source, checksums,
+                 the number of the rules that tokenized it, and the columns that were not used
 tokens.bin       int32, all documents end to end
 supervised.bin   one byte per token
 documents.bin    per document: its length, and a hash of its chat's first prompt
@@ -44,6 +45,8 @@ class TokenStore:
         self.lengths, self.groups = documents["length"], documents["group"]
         self.offsets = np.concatenate([[0], np.cumsum(self.lengths)])
         self.sources: list[int] = self.record.get("sources", [len(self.lengths)])
+        unused = self.record.get("unused_columns")
+        self.unused_columns = list(map(str, unused)) if isinstance(unused, list) else []
         # The first release wrote no checksums.
         intact = "checksums" not in self.record or self.record["checksums"] == checksums(folder)
         if not (intact and self._is_whole()):
@@ -131,5 +134,9 @@ def prompt_length(supervised: Bool[np.ndarray, " length"]) -> int:
 
 
 def group_of(tokens: np.ndarray, supervised: np.ndarray) -> int:
-    prompt = tokens[: prompt_length(supervised)].astype("<i4").tobytes()
-    return int.from_bytes(hashlib.blake2b(prompt, digest_size=8).digest(), "little")
+    return group_of_prompt(tokens[: prompt_length(supervised)])
+
+
+def group_of_prompt(prompt: np.ndarray) -> int:
+    summed = hashlib.blake2b(prompt.astype("<i4").tobytes(), digest_size=8)
+    return int.from_bytes(summed.digest(), "little")

@@ -84,7 +84,9 @@ def _draw(data: Dataset) -> tuple[Dataset, np.ndarray]:
         elif (place := random.integers(seen[source])) < SAMPLE_ROWS:
             kept[source][place] = row
     samples = tuple(_Sample(s.name, rows) for s, rows in zip(data.sources, kept, strict=True))
-    return Dataset(samples), np.array([max(1, seen[n] / SAMPLE_ROWS) for n in range(len(kept))])
+    return Dataset(samples, columns=data.columns), np.array(
+        [max(1, seen[n] / SAMPLE_ROWS) for n in range(len(kept))]
+    )
 
 
 def _tokens_per_pack(store: TokenStore, size: int) -> float:

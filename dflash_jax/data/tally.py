@@ -23,9 +23,12 @@ class Skipped:
         if self.counts[bad.reason] <= _SHOWN:
             log.warning("%s: skipped (%s): %s", place, bad.reason, bad.detail)
 
+    def is_too_many(self, rows: int, max_share: float) -> bool:
+        return self.counts.total() > max(_ALWAYS_TOLERATED, max_share * rows)
+
     def check(self, rows: int, source: object, max_share: float) -> None:
         lost = self.counts.total()
-        if lost > max(_ALWAYS_TOLERATED, max_share * rows):
+        if self.is_too_many(rows, max_share):
             raise UserError(
                 f"{lost:,} of the {rows:,} rows of {source} are unusable ({self}). Mend them, or "
                 "raise data.max_skipped."

@@ -1,147 +1,128 @@
 """What a chat template says about one turn: the prompt that serving builds, and the answer to it.
 
 Templates are written to render history, which may differ from what the model generates: many drop
-the reasoning, or open a reasoning block only in the generation prompt. Everything here is worked
-out by rendering the template. There is no table of models.
+the reasoning, or open a reasoning block only in the generation prompt.
 """
 
-import os
-from collections.abc import Callable, Iterator
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dflash_jax.data.chats import Chat, Message, quoted_arguments
+from dflash_jax.data.chats import Chat
+from dflash_jax.data.messages import Message
+from dflash_jax.data.reasoning import (
+    CALL,
+    QUESTION,
+    TAG,
+    THINK,
+    THOUGHTS,
+    UNTHINK,
+    WORDS,
+    learn_markup,
+    with_reasoning_apart,
+)
+from dflash_jax.data.rendering import (
+    DIALECTS,
+    Renderer,
+    merged,
+    reserved_names,
+    run_variables,
+    switch_of,
+    with_switch,
+)
 from dflash_jax.data.rows import BadRow
-from dflash_jax.errors import first_line
+from dflash_jax.errors import UserError
 
-_REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
-_MARK, _OTHER_MARK = "\ue000content\ue000", "\ue001reasoning\ue001"
-_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": {}}}
-_THINK = "<think>", "</think>"
+# Finish reasons of an answer that the model did not end itself.
+CUT = "length", "max_tokens", "abort", "repetition", "content_filter", "error"
+_HERE = "\ue002"  # marks a place in a rendering
+_QUOTED = "\ue003"  # breaks up a tag that a row only quotes, so that no template acts on it
 
 
 class Turn(NamedTuple):
     prompt: str
-    answer: str  # with its end of turn, unless a length limit cut it
-
-
-def _as_given(message: Message) -> Message:
-    return message
-
-
-def _null_beside_calls(message: Message) -> Message:
-    return message | {"content": None} if message.get("tool_calls") else message
-
-
-def _content_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
-
-
-# The ways in which templates want a message. The first that renders all of it is used.
-_DIALECTS: tuple[Callable[[Message], Message], ...] = (
-    _as_given,
-    quoted_arguments,
-    _null_beside_calls,
-    lambda message: _null_beside_calls(quoted_arguments(message)),
-    _content_parts,
-)
+    answer: str  # with its end of turn, unless it was cut; empty if there is nothing to learn
 
 
 class Template:
-    def __init__(self, tokenizer: Any, thinking: bool | None) -> None:
-        self._tokenizer = tokenizer
-        self.options = {} if thinking is None else {"enable_thinking": thinking}
-        self._has_think_tags = any(tag in str(tokenizer.chat_template) for tag in _THINK)
-        # DeepSeek's templates have another name for the switch.
-        alias = {} if thinking is None else {"thinking": thinking}
-        self._variables = self.options | alias
+    """A tokenizer's chat template, with a run's variables.
+
+    Args:
+        thinking: the setting `data.thinking`.
+        arguments: the setting `data.template_args`.
+        stops: the texts of the tokens at which serving ends an answer.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        thinking: bool | None,
+        arguments: Mapping[str, Any] | None = None,
+        stops: Collection[str] = (),
+    ) -> None:
+        self._tokenizer, self._stops, self._reserved = tokenizer, stops, reserved_names(tokenizer)
+        self.variables = run_variables(thinking, arguments)
+        if taken := sorted(self._reserved & self.variables.keys()):
+            raise UserError(f"data.template_args: {taken[0]} is not a variable of a template.")
+        self._markup = learn_markup(tokenizer, self.variables)
+        self._tags = sorted(
+            {THINK, UNTHINK, *re.findall(TAG, "".join(self._markup[:2] if self._markup else ()))}
+        )
+        self._source = (
+            f"{tokenizer.chat_template} {tokenizer.special_tokens_map} {self._tags} {stops}".lower()
+        )
+
+    def idle_settings(self) -> list[str]:
+        """Those of the run's settings that change no prompt of this template."""
+        names = self.variables.keys() - {"enable_thinking", "thinking"}
+        idle = [
+            f"data.template_args.{name}"
+            for name in sorted(names)
+            if name.lower() not in self._source
+        ]
+        thinking = switch_of(self.variables)
+        if thinking is not None and self._prompt_with(True) == self._prompt_with(False):
+            idle += ["data.thinking"] * (thinking != bool(self._markup))
+        return idle
 
     def prompt(self, chat: Chat) -> str:
         """What serving would give the model after these messages."""
-        answered = Chat([*chat.messages, {"role": "assistant", "content": _MARK}], chat.tools)
-        return self.turn(answered).prompt
+        return self.turn(
+            chat._replace(messages=[*chat.messages, {"role": "assistant", "content": WORDS}])
+        ).prompt
 
     def turn(self, chat: Chat) -> Turn:
         """The last message, which is the assistant's."""
-        *history, last = map(self._with_reasoning_apart, chat.messages)
+        if taken := sorted(self._reserved & (chat.variables or {}).keys()):
+            raise BadRow("template", f"chat_template_kwargs may not set {taken[0]}")
+        variables = merged(self.variables, chat.variables)
+        *history, last = (
+            with_reasoning_apart(m, self._markup, m.get("finish_reason") in CUT)
+            for m in chat.messages
+        )
         problems = []
-        for dialect in _DIALECTS:
-
-            def render(*more: Message, dialect: Any = dialect) -> str:
-                messages = [dialect(_aliased(message)) for message in (*history, *more)]
-                return self._render(messages, chat.tools, prompt=not more)
-
+        for dialect in DIALECTS:
             try:
-                return self._turn(render, last)
+                render = Renderer(self._tokenizer, variables, chat.tools, dialect)
+                return self._turn(render, history, last, variables)
             except BadRow as problem:
                 problems.append(problem)
         raise problems[0]
 
-    def _turn(self, render: Callable[..., str], message: Message) -> Turn:
-        prompt = render()
-        for answer in self._answers(render, prompt, message):
-            calls = [call["function"]["name"] for call in message.get("tool_calls", ())]
-            content = message["content"].strip()
-            # Some templates leave out the words beside a tool call, or escape them.
-            if not all(part in answer for part in calls or [content]):
-                raise BadRow("template", "the template leaves out the answer or its tool calls")
-            reasoning = message.get("reasoning_content", "").strip()
-            answer = self._with_reasoning(render, prompt, answer, reasoning)
-            if message.get("finish_reason") != "length":
-                return Turn(prompt, answer)
-            last_words = content or reasoning
-            return Turn(prompt, answer[: answer.rfind(last_words) + len(last_words)])
-        raise BadRow("template", "the template's answer does not continue its prompt")
-
-    def _answers(self, render: Callable[..., str], prompt: str, message: Message) -> Iterator[str]:
-        """Renderings of the answer, the most faithful first."""
-        if (whole := render(message)).startswith(prompt):
-            yield whole[len(prompt) :]
-        bare = {key: value for key, value in message.items() if key != "reasoning_content"}
-        if (whole := render(bare)).startswith(prompt):  # as when thinking is off
-            yield whole[len(prompt) :]
-        if bare == message and (whole := render(_reasoned(bare))).startswith(prompt):
-            yield whole[len(prompt) :].replace(_OTHER_MARK, "")  # the prompt opens the reasoning
-        # The two differ before the answer. Take what follows the place where its words begin.
-        head, found, _ = render({"role": "assistant", "content": _MARK}).partition(_MARK)
-        if found and prompt.strip():
-            yield whole[len(head) if whole.startswith(head) else _tag_start(head, whole) :]
-
-    def _with_reasoning(
-        self, render: Callable[..., str], prompt: str, answer: str, reasoning: str
-    ) -> str:
-        """Close a block that the prompt opens, and put back reasoning that the template drops."""
-        opener, closer = _THINK
-        if prompt.rstrip().endswith(opener):
-            if answer.lstrip().startswith(opener):
-                answer = answer.lstrip().removeprefix(opener).lstrip("\n")
-            if closer in answer and reasoning in answer:
-                return answer
-            return f"{reasoning}\n{closer}\n\n{answer.split(closer, 1)[-1].lstrip()}"
-        thinks = self.options.get("enable_thinking", self._has_think_tags)
-        if not thinks or reasoning in answer or prompt.rstrip().endswith(closer):
-            return answer
-        wrapper = _wrapper_beside_calls(render, prompt) or f"{opener}\n{_OTHER_MARK}\n{closer}\n\n"
-        return wrapper.replace(_OTHER_MARK, reasoning) + answer.split(closer, 1)[-1].lstrip()
-
-    def _with_reasoning_apart(self, message: Message) -> Message:
-        """Data often holds the reasoning inside the content, in the template's own tags."""
-        inline = message["role"] == "assistant" and "reasoning_content" not in message
-        if not (inline and _THINK[1] in message["content"] and self._has_think_tags):
-            return message
-        reasoning, _, content = message["content"].partition(_THINK[1])
-        reasoning = reasoning.lstrip().removeprefix(_THINK[0]).strip("\n")
-        return message | {"content": content.lstrip("\n"), "reasoning_content": reasoning}
-
     def read_answer(self, chat: Chat, text: str) -> Message:
         """The message that a model means by `text`, which follows `chat` and has no stop token."""
 
-        def shape(**fields: str) -> str:
-            message = {"role": "assistant", "content": _MARK, **fields}
-            return self.turn(Chat([*chat.messages, message], chat.tools)).answer.partition(_MARK)[0]
+        def opening(**fields: str) -> str:
+            message = {"role": "assistant", "content": WORDS, **fields}
+            answer = self.turn(chat._replace(messages=[*chat.messages, message])).answer
+            return answer.partition(WORDS)[0]
 
-        opener, reasons, closer = shape(reasoning_content=_OTHER_MARK).partition(_OTHER_MARK)
+        opener, reasons, closer = opening(reasoning_content=THOUGHTS).partition(THOUGHTS)
         if not (reasons and closer.strip() and text.lstrip().startswith(opener.strip())):
-            return {"role": "assistant", "content": text.removeprefix(shape())}
+            return {"role": "assistant", "content": text.removeprefix(opening())}
         reasoning, _, content = text.lstrip().removeprefix(opener.strip()).partition(closer.strip())
         return {
             "role": "assistant",
@@ -149,42 +130,133 @@ class Template:
             "reasoning_content": reasoning.strip("\n"),
         }
 
-    def _render(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> str:
-        try:
-            variables: dict[str, Any] = dict(self._variables)
-            if any(message["content"] is None for message in messages):
-                # transformers drops a message's nulls, but some templates show calls only by one.
-                own = self._tokenizer.get_chat_template(tools=tools)
-                variables["chat_template"] = "{% set messages = with_nulls %}\n" + own
-                variables["with_nulls"] = messages
-            return self._tokenizer.apply_chat_template(
-                messages, tools, add_generation_prompt=prompt, tokenize=False, **variables
-            )
-        except Exception as error:  # a template is a program and may raise anything
-            raise BadRow("template", f"the template rejects it: {first_line(error)}") from None
+    def _turn(
+        self, render: Renderer, history: list[Message], message: Message, variables: dict[str, Any]
+    ) -> Turn:
+        prompt, markup = render.prompt(history), self._markup
+        is_cut, is_open = message.get("finish_reason") in CUT, markup and markup.opened_by(prompt)
+        content, reasoning = message["content"], message.get("reasoning_content", "")
+        if is_cut and is_open and "reasoning_content" not in message:
+            content, reasoning = "", content  # it never got to the end of its reasoning
+        if not (is_open or (markup and not markup.closed_by(prompt) and self._thinks(variables))):
+            reasoning = ""
+        calls = [] if is_cut else message.get("tool_calls", [])
+        if not (content.strip() or calls or reasoning.strip()):
+            return Turn(prompt, "")
 
+        shown = {k: v for k, v in message.items() if k not in ("reasoning_content", "tool_calls")}
+        shown |= {"content": self._quoted(content.rstrip() + _HERE if is_cut else content)}
+        shown |= {"tool_calls": calls} if calls else {}
+        answer = self._answer(render, history, prompt, shown, bool(reasoning.strip()))
+        if is_cut:
+            end = answer.find(_HERE) if content.strip() else answer.find(THOUGHTS) + len(THOUGHTS)
+            answer = answer[: max(end, 0)]
+        answer = answer.replace(_QUOTED, "")
+        self._check(answer, content, calls, variables)
+        if not is_cut and not any(stop in answer for stop in self._stops):
+            answer += self._endings[bool(calls)]
+        return Turn(prompt, answer.replace(THOUGHTS, reasoning.strip()))
 
-def _reasoned(message: Message) -> Message:
-    return message | {"reasoning_content": _OTHER_MARK}
+    def _answer(
+        self, render: Renderer, history: list[Message], prompt: str, message: Message, reasons: bool
+    ) -> str:
+        """What follows the prompt, with THOUGHTS in the place of any reasoning."""
+        if reasons:
+            with contextlib.suppress(BadRow):
+                reasoned = message | {"reasoning_content": THOUGHTS}
+                opening, whole = _aligned(render, history, prompt, reasoned)
+                if whole.startswith(opening) and THOUGHTS in whole[len(opening) :]:
+                    return whole[len(opening) :]
+        opening, whole = _aligned(render, history, prompt, message)
+        markup = self._markup
+        is_open = markup and markup.opened_by(prompt)
+        if whole.startswith(opening) and not reasons:
+            answer = whole[len(opening) :]
+            if not (markup and is_open) or markup.after(answer) != answer:
+                return answer
+        # The template's history has no reasoning block, or another one than its prompt starts.
+        header = markup.before(opening) if markup else opening
+        if not whole.startswith(header.rstrip()):
+            raise BadRow("template", "the template's answer does not continue its prompt")
+        words = whole[len(header) :] if whole.startswith(header) else whole[len(header.rstrip()) :]
+        if markup is None:
+            return words
+        if not (reasons or is_open):
+            return markup.after(words)
+        block = markup.rest_of_opener(prompt) + THOUGHTS * reasons + markup.closer
+        return block + markup.after(words)
 
+    def _check(
+        self, answer: str, content: str, calls: list[Any], variables: dict[str, Any]
+    ) -> None:
+        """An answer holds the message's own words and the template's own markup, and no more."""
+        # Some templates leave out the words beside a tool call, or escape them.
+        needed = [call["function"]["name"] for call in calls] or [content.strip()]
+        if not all(part in answer for part in needed):
+            raise BadRow("template", "the template leaves out the answer or its tool calls")
+        rest = answer.replace(THOUGHTS, " ").replace(content.strip() or " ", " ", 1).lower()
+        own = [calls, variables, content if calls else ""]
+        known = f"{own} {json.dumps(own)} {json.dumps(own, ensure_ascii=False)}".lower()
+        for word in re.findall(r"[^\W\d_]+|[\ue000-\ue003]", rest):
+            if word not in self._source and word not in known:
+                raise BadRow(
+                    "template", f"the template puts other text into the answer: {word[:40]!r}"
+                )
 
-def _wrapper_beside_calls(render: Callable[..., str], prompt: str) -> str | None:
-    """Some templates show how they wrap reasoning only in a turn that calls a tool."""
-    call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-    try:
-        plain, reasoned = (render(m).removeprefix(prompt) for m in (call, _reasoned(call)))
-    except BadRow:
+    def _quoted(self, text: str) -> str:
+        for tag in self._tags:
+            text = text.replace(tag, tag[0] + _QUOTED + tag[1:])
+        return text
+
+    def _thinks(self, variables: dict[str, Any]) -> bool:
+        thinking = switch_of(variables)
+        return self._thinks_by_default if thinking is None else thinking
+
+    @functools.cached_property
+    def _thinks_by_default(self) -> bool:
+        return self._prompt_with(None) == self._prompt_with(True)
+
+    def _prompt_with(self, thinking: bool | None) -> str | None:
+        for dialect in DIALECTS:
+            with contextlib.suppress(BadRow):
+                variables = with_switch(self.variables, thinking)
+                return Renderer(self._tokenizer, variables, None, dialect).prompt([QUESTION])
         return None
-    wraps = _OTHER_MARK in reasoned and reasoned.endswith(plain)
-    return reasoned.removesuffix(plain) if wraps else None
+
+    @functools.cached_property
+    def _endings(self) -> tuple[str, str]:
+        """For an answer and for a call: the stop token that opens the next turn, as GLM's does."""
+        answer = {"role": "assistant", "content": "!"}
+        call = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+        result = {"role": "tool", "content": "!", "tool_call_id": CALL["id"], "name": "f"}
+        return self._stop_between(answer, QUESTION), self._stop_between(call, result)
+
+    def _stop_between(self, message: Message, following: Message) -> str:
+        for dialect in DIALECTS:
+            with contextlib.suppress(BadRow):
+                render = Renderer(self._tokenizer, self.variables, None, dialect)
+                end = render.history([QUESTION, message])[-1:]
+                longer = render.history([QUESTION, message, following | {"content": _HERE}])
+                between = longer.partition(_HERE)[0]
+                at, stop = max(((between.rfind(s), s) for s in self._stops), default=(-1, ""))
+                return stop if at > 0 and between[:at].endswith(end) else ""
+        return ""
 
 
-def _aliased(message: Message) -> Message:
-    reasoning = message.get("reasoning_content")
-    return message | dict.fromkeys(_REASONING_KEYS, reasoning) if reasoning else message
+def _aligned(
+    render: Renderer, history: Sequence[Message], prompt: str, message: Message
+) -> tuple[str, str]:
+    """The prompt and the chat with its answer, from a place where they still agree.
 
-
-def _tag_start(a: str, b: str) -> int:
-    """Where two renderings part, moved back to the start of a tag that they part within."""
-    shared = os.path.commonprefix([a, b])  # noqa: RUF071  (these are texts, not paths)
-    return shared.rfind("<") if shared.rfind("<") > shared.rfind(">") else len(shared)
+    A template may write earlier turns in another way once an answer follows them. Then both are
+    taken from the end of the last of those turns.
+    """
+    whole = render.history([*history, message])
+    if whole.startswith(prompt):
+        return prompt, whole
+    marked = [*history[:-1], history[-1] | {"content": history[-1]["content"] + _HERE}]
+    (_, found, opening), (_, again, rest) = (
+        text.partition(_HERE)
+        for text in (render.prompt(marked), render.history([*marked, message]))
+    )
+    return (opening, rest) if found and again else (prompt, whole)

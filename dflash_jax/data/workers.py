@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dflash_jax.data import store
-from dflash_jax.data.chats import example_of
+from dflash_jax.data.chats import Forms
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.errors import UserError
@@ -31,12 +31,15 @@ class Encoded(NamedTuple):
     rows: int
     truncated: int
     skipped: list[tuple[str, BadRow]]
+    unused_columns: set[str]
     tokens: np.ndarray
     supervised: np.ndarray
     documents: np.ndarray  # as the store lists them
 
 
-def encode_rows(rows: Iterable[tuple[int, Row]], encoder: Encoder) -> Iterator[Encoded]:
+def encode_rows(
+    rows: Iterable[tuple[int, Row]], encoder: Encoder, forms: Forms
+) -> Iterator[Encoded]:
     batches, workers = _batches(rows), len(os.sched_getaffinity(0))
     first, size = [], 0
     for batch in batches:
@@ -45,13 +48,13 @@ def encode_rows(rows: Iterable[tuple[int, Row]], encoder: Encoder) -> Iterator[E
             break
     everything = (batch for part in (first, batches) for batch in part)
     if size < PARALLEL_FROM or workers == 1:
-        yield from (_encode(batch, encoder) for batch in everything)
+        yield from (_encode(batch, encoder, forms) for batch in everything)
         return
 
     # This process may have CUDA or tokenizer threads up, so workers are forked from a clean one.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, type(encoder.tokenizer).__module__])
-    pool = concurrent.futures.ProcessPoolExecutor(workers, context, _start_worker, (encoder,))
+    pool = concurrent.futures.ProcessPoolExecutor(workers, context, _start_worker, (encoder, forms))
     waiting: collections.deque[concurrent.futures.Future[Encoded]] = collections.deque()
     try:
         for batch in everything:
@@ -91,13 +94,13 @@ def _batches(rows: Iterable[tuple[int, Row]]) -> Iterator[Batch]:
         yield current, batch
 
 
-def _encode(batch: Batch, encoder: Encoder) -> Encoded:
+def _encode(batch: Batch, encoder: Encoder, forms: Forms) -> Encoded:
     source, rows = batch
     tokens, supervised, listed = [np.zeros(0, "<i4")], [np.zeros(0, bool)], []
     skipped, truncated = [], 0
     for row in rows:
         try:
-            documents, cut = encoder.documents(example_of(row.parse()))
+            documents, cut = encoder.documents(forms.example_of(row.parse()))
         except BadRow as bad:
             skipped.append((row.place, bad))
             continue
@@ -106,16 +109,24 @@ def _encode(batch: Batch, encoder: Encoder) -> Encoded:
             tokens.append(ids)
             supervised.append(mask)
             listed.append((len(ids), group))
-    arrays = np.concatenate(tokens), np.concatenate(supervised), np.array(listed, store.DOCUMENT)
-    return Encoded(source, len(rows), truncated, skipped, *arrays)
+    return Encoded(
+        source=source,
+        rows=len(rows),
+        truncated=truncated,
+        skipped=skipped,
+        unused_columns=forms.unused,
+        tokens=np.concatenate(tokens),
+        supervised=np.concatenate(supervised),
+        documents=np.array(listed, store.DOCUMENT),
+    )
 
 
-_worker_encoder: Encoder
+_worker_tools: tuple[Encoder, Forms]
 
 
-def _start_worker(encoder: Encoder) -> None:
-    global _worker_encoder
-    _worker_encoder = encoder
+def _start_worker(encoder: Encoder, forms: Forms) -> None:
+    global _worker_tools
+    _worker_tools = encoder, forms
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to act on
     threading.Thread(target=_leave_with_parent, daemon=True).start()
@@ -127,4 +138,5 @@ def _leave_with_parent() -> None:
 
 
 def _encode_in_worker(batch: Batch) -> Encoded:
-    return _encode(batch, _worker_encoder)
+    encoder, forms = _worker_tools
+    return _encode(batch, encoder, forms)

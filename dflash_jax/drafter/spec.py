@@ -26,7 +26,8 @@ class DrafterSpec:
     max_positions: int = 32768
     norm_eps: float = 1e-6
     causal: bool | None = None  # inside a block; None: only sliding layers are
-    embedding_scale: float = 1.0  # the factor that the target puts on its embedding rows
+    embedding_scale: float = 1.0  # on the target's embedding rows; only older drafters have one
+    scaling_target: bool = False  # the target has a factor of its own, so engines must be told ours
     variant: DFlash = DFlash()
     vocabulary: Subset = Subset()  # the tokens that it can draft
     # Released drafters may have these; a new one has none of them.
@@ -35,6 +36,10 @@ class DrafterSpec:
     logit_transform: LogitTransform = LogitTransform()
 
     def __post_init__(self) -> None:
+        if self.causal is None and all(self.windows):  # said outright, or llama.cpp assumes not
+            object.__setattr__(self, "causal", True)
+        if self.embedding_scale != 1:
+            object.__setattr__(self, "scaling_target", True)
         taps = list(self.target_layers)
         if not taps or taps != sorted(set(taps)):
             raise UserError(f"drafter.target_layers must ascend without repeats, unlike {taps}.")

@@ -14,8 +14,13 @@ FORMAT_VERSION = 1
 
 
 def cached_answers(
-    folder: Path, target: Target, prompts: Sequence[list[int]], sampling: Sampling
+    folder: Path,
+    target: Target,
+    prompts: Sequence[list[int]],
+    sampling: Sampling,
+    from_0_2: bool = False,
 ) -> list[list[int]]:
+    """`from_0_2` also accepts that release's file, whose name leaves out the target's config."""
     limits: list[object] = [
         sampling.max_new_tokens,
         sampling.max_length,
@@ -23,7 +28,9 @@ def cached_answers(
     ]
     if sampling.temperature:
         limits += [sampling.temperature, sampling.seed]
-    path = folder / f"{digest(target.fingerprint, str(target.dtype), prompts, limits)[:16]}.json"
+    path = folder / f"{digest(target.identity, prompts, limits)[:16]}.json"
+    older = folder / f"{digest(target.fingerprint, str(target.dtype), prompts, limits)[:16]}.json"
+    path = older if from_0_2 and older.exists() and not path.exists() else path
     if path.exists():
         record = read_json(path)
         check_version(record.get("format_version"), FORMAT_VERSION, path)

@@ -24,12 +24,15 @@ def fitted(spec: DrafterSpec, name: str, info: TargetInfo) -> DrafterSpec:
         "hidden size": (spec.hidden_size, info.config.hidden_size),
         "vocabulary size": (spec.vocab_size, info.config.vocab_size),
         "depth": (spec.target_depth or max(info.depth, spec.target_layers[-1] + 2), info.depth),
-        "embedding scale": (round(spec.embedding_scale, 2), round(info.embedding_scale, 2)),
     }
     for fact, (its, ours) in facts.items():
         if its != ours:
             raise UserError(f"{name} is for a target of {fact} {its}, but {info.name} has {ours}.")
-    return dataclasses.replace(spec, target_depth=info.depth)
+    return dataclasses.replace(
+        spec,
+        target_depth=info.depth,
+        scaling_target=spec.scaling_target or info.embedding_scale != 1,
+    )
 
 
 def check_target_rows(stored: Stored, name: str, target: Target) -> None:

@@ -13,13 +13,14 @@ from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.subset import Subset
 from dflash_jax.drafter.weights import weight_shapes
 from dflash_jax.errors import UserError, first_line
-from dflash_jax.files import check_version, read_json, replacing_folder, write_json, write_text
+from dflash_jax.files import check_version, read_json, replacing_files, write_json, write_text
 from dflash_jax.formats.card import model_card
 from dflash_jax.formats.engine_config import config_of, spec_of
 
 FORMAT_VERSION = 1
 FILES = {"config.json", "model.safetensors", "README.md"}
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+MASK_EMBEDDING = "mask_embedding.pt"  # engines put it in the place of the mask token's row
 
 HostWeights = dict[str, np.ndarray]
 
@@ -76,7 +77,7 @@ def check_weights(stored: Stored, source: Path) -> None:
 
 
 def write_export(folder: Path, stored: Stored, notes: Mapping[str, Any]) -> None:
-    """Replace `folder` in one step. `notes` are ours; engines ignore them."""
+    """Replace the three files in `folder`, and no others. `notes` are ours; engines ignore them."""
     check_weights(stored, folder)
     spec = stored.spec
     tensors = {
@@ -86,7 +87,7 @@ def write_export(folder: Path, stored: Stored, notes: Mapping[str, Any]) -> None
         tensors["d2t"] = np.array(tokens, np.int64) - np.arange(len(tokens))
     config = config_of(spec, stored.dtype.name)
     config["dflash_jax"] = {**notes, "format_version": FORMAT_VERSION}
-    with replacing_folder(folder) as partial:
+    with replacing_files(folder) as partial:
         try:
             safetensors.numpy.save_file(tensors, partial / "model.safetensors", {"format": "pt"})
         except safetensors.SafetensorError as error:
@@ -107,6 +108,8 @@ def read_notes(folder: Path) -> dict[str, Any]:
 
 def read_export(folder: Path) -> Stored:
     read_notes(folder)
+    if (folder / MASK_EMBEDDING).exists():
+        raise UserError(f"{folder} has a {MASK_EMBEDDING}, which is not supported.")
     config = read_json(folder / "config.json")
     spec, tensors = spec_of(config, str(folder / "config.json")), _read_tensors(folder)
     tensors.pop("t2d", None)  # d2t says the same

@@ -14,6 +14,7 @@ from dflash_jax.drafter.variants import VARIANTS, DFlash
 from dflash_jax.errors import UserError
 from dflash_jax.formats.speculators import from_speculators
 from dflash_jax.kernels.loss.head import LogitTransform
+from dflash_jax.logs import log
 
 _TINY = math.ulp(0)
 
@@ -26,6 +27,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "mscale": (None,),
     "mscale_all_dim": (None,),
     "is_neox_style": (True,),
+    "rope_is_neox_style": (True,),
+    "use_gemma_norm": (False,),
+    "no_rope_layers": ([],),
     "use_swa": (False,),
     "swa_window_size": (None,),
     "add_swa_attention_sink_bias": (False,),
@@ -42,7 +46,7 @@ def config_of(spec: DrafterSpec, dtype: str) -> dict[str, Any]:
         "mask_token_id": spec.mask_token_id,
         "target_layer_ids": list(spec.target_layers),
     }
-    if spec.embedding_scale != 1:
+    if spec.scaling_target:
         dflash["input_embedding_scale"] = spec.embedding_scale
     if spec.logit_transform.scale != 1:
         dflash["output_multiplier"] = spec.logit_transform.scale
@@ -167,6 +171,13 @@ def spec_of(config: dict[str, Any], source: str) -> DrafterSpec:
     taps = read.values.get("target_layer_ids") or list(
         default_taps(read.number("num_target_layers"), layers)
     )
+    if not read.values.get("target_layer_ids"):
+        log.warning(
+            "%s has no target_layer_ids, so the taps are assumed to be %s, as dflash does. If it "
+            "was trained on others, add the key",
+            source,
+            taps,
+        )
     if not isinstance(taps, list) or any(type(tap) is not int for tap in taps):
         raise read.error("target_layer_ids must be a list of whole numbers")
     hidden, heads = read.number("hidden_size"), read.number("num_attention_heads")
@@ -189,6 +200,7 @@ def spec_of(config: dict[str, Any], source: str) -> DrafterSpec:
         "norm_eps": read.number("rms_norm_eps", float, 1e-6, least=_TINY),
         "causal": read.optional("causal", bool) if causal is None else causal,
         "embedding_scale": read.number("input_embedding_scale", float, 1.0, least=_TINY),
+        "scaling_target": read.values.get("input_embedding_scale") is not None,
         "variant": _variant(read),
         "attention_bias": bool(read.optional("attention_bias", bool)),
         "rope_scaling": _rope_scaling(read),
@@ -197,6 +209,7 @@ def spec_of(config: dict[str, Any], source: str) -> DrafterSpec:
             read.number("final_logit_softcapping", float, 0.0, least=0) or None,
         ),
     }
+    read.only("rope_dim", fields["head_dim"])
     try:
         return DrafterSpec(**fields)
     except UserError as error:

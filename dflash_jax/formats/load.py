@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from dflash_jax.drafter.model import Drafter
 from dflash_jax.drafter.weights import build_drafter
 from dflash_jax.errors import UserError, first_line
+from dflash_jax.files import recover_folder
 from dflash_jax.formats.checkpoints import RECORD, read_checkpoint, saved_steps
-from dflash_jax.formats.engine import Stored, read_export
+from dflash_jax.formats.engine import MASK_EMBEDDING, Stored, read_export
 
 
 def load_drafter(path: str | os.PathLike[str]) -> Drafter:
@@ -27,7 +28,15 @@ def read_drafter(name: str) -> Stored:
     if ((folder := find_drafter(name)) / RECORD).is_file():
         spec, arrays = read_checkpoint(folder, ["weights"])
         return Stored(spec, arrays["weights"], {})
-    return read_export(folder)
+    try:
+        return read_export(folder)
+    except UserError as error:
+        if folder.name != "export" or not (steps := saved_steps(folder.parent / "checkpoints")):
+            raise
+        raise UserError(
+            f"{error} The run has checkpoints of steps {steps}: `dflash-jax export` takes one with "
+            "--step, and `dflash-jax train --out` rebuilds the export."
+        ) from None
 
 
 def find_drafter(name: str) -> Path:
@@ -35,6 +44,8 @@ def find_drafter(name: str) -> Path:
     folder = Path(os.path.expanduser(name))
     if not os.path.isdir(folder):
         folder = _download(name)
+    recover_folder(folder / "export")
+    recover_folder(folder)
     if (folder / "export" / "config.json").is_file():
         folder = folder / "export"
     elif steps := saved_steps(folder / "checkpoints"):
@@ -50,7 +61,7 @@ def _download(name: str) -> Path:
     import huggingface_hub
 
     try:
-        patterns = ["config.json", "model*.safetensors"]
+        patterns = ["config.json", "model*.safetensors", MASK_EMBEDDING]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the hub and its HTTP client raise many kinds
         raise UserError(f"{name} is no folder, and the hub says: {first_line(error)}") from None

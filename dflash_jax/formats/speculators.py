@@ -25,5 +25,5 @@ def from_speculators(config: dict[str, Any], source: str) -> dict[str, Any]:
         "architectures": [VARIANTS[kind].architectures[0]],
         # It counts hidden states, of which the embedding is the first.
         "target_layer_ids": [n - 1 for n in states],
-        "is_causal": False if config.get("sliding_window_non_causal") else None,
+        "is_causal": False if own.get("sliding_window_non_causal", kind == "dflash2") else None,
     }

@@ -3,21 +3,23 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from dflash_jax.config.schema import Config
-from dflash_jax.data.chats import Chat
-from dflash_jax.data.rows import BadRow
+from dflash_jax.data.chats import Chat, Forms, report_unused
+from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.data.sources import Dataset, Files
 from dflash_jax.data.tally import Skipped
 from dflash_jax.errors import UserError
 from dflash_jax.files import digest
-from dflash_jax.frontend import progress
-from dflash_jax.generation.journal import open_journal
-from dflash_jax.generation.rewrite import Numbered, Result, chat_of
+from dflash_jax.frontend import Advance, progress
+from dflash_jax.generation.journal import Journal, is_complete, open_journal
+from dflash_jax.generation.rewrite import Result, Task, answer_places, with_last_turn
 from dflash_jax.logs import log
+
+_SHOWN = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +43,10 @@ class GeneratedChats:
 class Writer(Protocol):
     """The target, in process or behind a server."""
 
-    def rewrite(self, rows: Iterator[Numbered]) -> Iterator[Result]: ...
+    def rewrite(
+        self, tasks: Iterator[Task], known_good: Chat | None
+    ) -> Generator[Result, None, None]:
+        """A result for each task, in any order. `known_good` was answered by an earlier call."""
 
 
 def output_path(out: str) -> Path:
@@ -53,40 +58,114 @@ def output_path(out: str) -> Path:
 
 def generate(config: Config, data: Dataset, path: Path, writer: Writer) -> GeneratedChats:
     data, asked = _without(path, data), config.generate
-    decisive = config.target.model, config.data.thinking, asked.temperature, asked.max_new_tokens
-    total, skipped, cut, shortened = data.count(), Skipped(), 0, 0
-
-    with contextlib.ExitStack() as stack:
-        journal = stack.enter_context(open_journal(path, digest(data.content_hash(), decisive)))
-        if done := journal.last_source:
-            log.info("resuming after row %s of %s", f"{done:,}", f"{total:,}")
-        if done > journal.rows:
-            skipped.counts["before resuming"] = done - journal.rows
-        numbered = (Numbered(number, row) for number, (_, row) in enumerate(data.rows(), 1))
-        results = writer.rewrite(itertools.islice(numbered, done, None))
-        stack.callback(results.close)  # type: ignore[attr-defined]
-        advance = stack.enter_context(progress("Generating", total, done))
-        for number, row, chat in results if done < total else ():
-            advance(1)
-            if isinstance(chat, BadRow):
-                skipped.add(row.place, chat)
-                skipped.check(total, data, config.data.max_skipped)
-                continue
-            journal.add(number, chat)
-            cut += any(m.get("finish_reason") == "length" for m in chat.messages)
-            given = chat_of(row)
-            shortened += isinstance(given, Chat) and len(chat.messages) < len(given.messages)
-    skipped.report()
+    decisive: list[Any] = [config.target.model, config.data.thinking]
+    decisive += [asked.temperature, asked.max_new_tokens]
+    decisive += [config.data.template_args] if config.data.template_args else []
+    with open_journal(path, digest(decisive), digest(data.content_hash(), decisive)) as journal:
+        job = _Job(config, data, journal)
+        if journal.is_for_other_data:
+            raise UserError(
+                f"{path} was begun with other data: no row is the same. Name another --out."
+            )
+        try:
+            job.answer(writer)
+        finally:
+            journal.tidy()
+    job.report()
     if not journal.rows:
-        raise UserError(f"{data} has no chat or prompt that could be answered ({skipped}).")
-    if shortened:
-        log.warning("%d chats end early, at another tool call or at the context's limit", shortened)
-    if cut:
-        log.warning(
-            "%d chats have an answer cut at generate.max_new_tokens=%d", cut, asked.max_new_tokens
+        raise UserError(f"{data} has no chat or prompt that could be answered ({job.skipped}).")
+    log.info(f"wrote {journal.rows:,} of {job.total:,} rows. Train with --data {path}")
+    return GeneratedChats(path, journal.rows, job.total - journal.rows)
+
+
+class _Job:
+    """Building it finds out which rows the journal has answered."""
+
+    def __init__(self, config: Config, data: Dataset, journal: Journal) -> None:
+        self._config, self._data, self._journal = config, data, journal
+        self._forms, self._done = Forms(data.columns), set[int]()
+        self._known_good: Chat | None = None
+        self.skipped, self.total = Skipped(), 0
+        self._cut = self._other_tools = self._stopped = 0
+        for _, row in data.rows():
+            self.total += 1
+            chat = self._chat_of(row)
+            if isinstance(chat, Chat) and (written := journal.claim(self.total, chat)):
+                first = answer_places(written.messages)[0]
+                self._known_good = written._replace(messages=written.messages[:first])
+                if is_complete(written, chat):
+                    self._done.add(self.total)
+
+    def answer(self, writer: Writer) -> None:
+        if done := len(self._done):
+            log.info(f"resuming: {done:,} of {self.total:,} rows have their answers")
+        with progress("Generating", self.total, done) as advance:
+            tasks = self._tasks(advance)
+            if (first := next(tasks, None)) is None:
+                return
+            results = writer.rewrite(itertools.chain([first], tasks), self._known_good)
+            with contextlib.closing(results):
+                for result in results:
+                    advance(1)
+                    self._keep(result)
+
+    def _tasks(self, advance: Advance) -> Iterator[Task]:
+        """Once too many rows have been skipped it gives no more, so those under way can end."""
+        for number, (_, row) in enumerate(self._data.rows(), 1):
+            if self.skipped.is_too_many(self.total, self._config.data.max_skipped):
+                return
+            if number in self._done:
+                continue
+            if isinstance(chat := self._chat_of(row), BadRow):
+                self.skipped.add(row.place, chat)
+                advance(1)
+                continue
+            so_far = written.messages if (written := self._journal.written(number)) else []
+            chat = chat._replace(messages=so_far + chat.messages[len(so_far) :])
+            yield Task(number, row.place, chat, len(so_far))
+
+    def _keep(self, result: Result) -> None:
+        task, chat, problem = result
+        if chat is None:
+            assert problem
+            self.skipped.add(task.place, problem)
+            return
+        if len(chat.messages) > task.answered:
+            self._journal.add(task.number, chat)
+        self._cut += any(m.get("finish_reason") == "length" for m in chat.messages)
+        if problem:
+            self._stopped += 1
+            if self._stopped <= _SHOWN:
+                log.warning("%s: ends early (%s): %s", task.place, problem.reason, problem.detail)
+        else:
+            self._other_tools += (
+                len(chat.messages) <= answer_places(with_last_turn(task.chat.messages))[-1]
+            )
+
+    def report(self) -> None:
+        self.skipped.check(self.total, self._data, self._config.data.max_skipped)
+        self.skipped.report()
+        report_unused(self._forms.unused)
+        if self._stopped:
+            log.warning(
+                f"{self._stopped} chats lack later answers. The same command asks for them again"
+            )
+        if self._other_tools:
+            log.warning(f"{self._other_tools} chats end early, where the answer calls another tool")
+        if self._cut:
+            limit = self._config.generate.max_new_tokens
+            log.warning(f"{self._cut} chats have an answer cut at generate.max_new_tokens={limit}")
+
+    def _chat_of(self, row: Row) -> Chat | BadRow:
+        try:
+            example = self._forms.example_of(row.parse())
+        except BadRow as bad:
+            return bad
+        if isinstance(example, Chat):
+            return example
+        return BadRow(
+            "not_a_chat", "plain text or tokens; data.columns={prompt: text} makes text a prompt"
         )
-    log.info("wrote %s of %s rows. Train with --data %s", f"{journal.rows:,}", f"{total:,}", path)
-    return GeneratedChats(path, journal.rows, total - journal.rows)
 
 
 def _without(output: Path, data: Dataset) -> Dataset:

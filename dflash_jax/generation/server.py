@@ -1,8 +1,10 @@
 """Answers from an OpenAI-compatible server, such as vLLM or SGLang."""
 
-import collections
+import contextlib
+import itertools
 import os
-from collections.abc import Iterator
+import queue
+from collections.abc import Generator, Iterator
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -10,16 +12,25 @@ import httpx
 import tenacity
 
 from dflash_jax.config.schema import Config
-from dflash_jax.data.chats import Chat, Message, example_of, quoted_arguments
+from dflash_jax.data.chats import Chat
+from dflash_jax.data.messages import Message, messages_of, quoted_arguments
+from dflash_jax.data.rendering import merged, run_variables
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import UserError, first_line
-from dflash_jax.generation.rewrite import Numbered, Result, rewrite_rows
+from dflash_jax.files import digest
+from dflash_jax.generation.rewrite import Question, Result, Task, rewrite
 from dflash_jax.logs import log
 
 FIRST_WAIT, _LONGEST_WAIT = 1.0, 60.0
 _ROW_AT_FAULT = 400, 413, 422
 _PASSING = 408, 409, 425, 429
 _OURS = "finish_reason", "weight"  # keys of our messages that the API does not have
+_ENDED = None, "stop", "length", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence"
+_FAILED_ROWS = 3  # with no answer at all, after which the server counts as down
+
+# A server would otherwise apply the model's own defaults, which evaluation does not.
+_NO_PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1.0}
+_NO_FILTERS = {"top_p": 1.0, "top_k": -1, "min_p": 0.0}
 
 
 class _PassingFault(Exception):
@@ -30,10 +41,13 @@ class _PassingFault(Exception):
         self.least_wait = float(retry_after) if retry_after.isdecimal() else 0.0
 
 
+class _Unanswered(BadRow):
+    """Every try failed, and nothing shows whether the row or the server is at fault."""
+
+
 class Server:
     def __init__(self, config: Config) -> None:
-        asked, thinking = config.generate, config.data.thinking
-        options = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+        asked = config.generate
         try:
             url = httpx.URL(asked.server or "")
         except (httpx.InvalidURL, UnicodeError):
@@ -48,60 +62,76 @@ class Server:
             raise UserError(f"{asked.key_variable} holds characters that no key has.")
         base = url.path.removesuffix("/").removesuffix("/chat/completions") or "/v1"
         self._url, self._asked = url.copy_with(path=f"{base}/chat/completions"), asked
+        self._seed = config.train.seed
+        self._variables = run_variables(config.data.thinking, config.data.template_args)
         self._request = {
             "model": config.target.model,
             "temperature": asked.temperature,
             "max_tokens": asked.max_new_tokens,
-            "seed": config.train.seed,
-        } | ({"chat_template_kwargs": options} if options else {})
+            **_NO_PENALTIES,
+            **(_NO_FILTERS if asked.temperature else {}),
+        }
+        self._known_good: Chat | None = None  # a history that this server has answered
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx.Timeout(asked.timeout, connect=min(asked.timeout, 10)),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
         )
 
-    def rewrite(self, rows: Iterator[Numbered]) -> Iterator[Result]:
-        """In the rows' order. Those behind a long answer wait here, and keep the server busy."""
-        concurrency = self._asked.concurrency
-        waiting: collections.deque[Any] = collections.deque()
+    def rewrite(
+        self, tasks: Iterator[Task], known_good: Chat | None
+    ) -> Generator[Result, None, None]:
+        """Results as they come, so that no row holds up another.
+
+        If the server fails, the requests under way are waited for, and their answers kept.
+        """
+        self._known_good, concurrency = known_good, self._asked.concurrency
+        finished: queue.SimpleQueue[list[Result] | BaseException] = queue.SimpleQueue()
+        failure: BaseException | None = None
+        in_doubt: list[Result] = []
+        running = 0
         with self._client, ThreadPool(concurrency) as pool:  # its threads never delay an exit
-            for row in rows:
-                waiting.append(pool.apply_async(rewrite_rows, ([row], self._answer_each)))
-                while waiting and (waiting[0].ready() or len(waiting) > 16 * concurrency):
-                    yield from waiting.popleft().get()
-            for task in waiting:
-                yield from task.get()
-
-    def _answer_each(self, chats: list[Chat]) -> list[Message | BadRow]:
-        try:
-            return [self._answer(chat) for chat in chats]
-        except BadRow as bad:
-            return [bad]  # the pool's tasks have one chat each
-
-    def _answer(self, chat: Chat) -> Message:
-        """Raises `BadRow` if the server refuses this chat, and `UserError` if it serves none."""
-        messages = [
-            {key: value for key, value in quoted_arguments(message).items() if key not in _OURS}
-            for message in chat.messages
-        ]
-        tools = {"tools": chat.tools} if chat.tools else {}
-        response = self._post(self._request | tools | {"messages": messages})
-        try:
-            choice = response.json()["choices"][0]
-            reply = {**choice["message"], "role": "assistant"}
-            reply |= {
-                "content": reply.get("content") or "",
-                "finish_reason": choice["finish_reason"],
-            }
-        except (ValueError, LookupError, TypeError):
+            while True:
+                is_down = failure or len(in_doubt) >= _FAILED_ROWS
+                for task in itertools.islice(tasks, 0 if is_down else concurrency - running):
+                    pool.apply_async(
+                        rewrite, ([task], self._answer_each), {}, finished.put, finished.put
+                    )
+                    running += 1
+                if not running:
+                    break
+                outcome, running = finished.get(), running - 1
+                if isinstance(outcome, BaseException):
+                    failure = failure or outcome
+                    continue
+                [result] = outcome
+                if isinstance(result.problem, _Unanswered):
+                    in_doubt.append(result)
+                    continue
+                yield result
+                if result.chat and not result.problem:  # so the rows were at fault
+                    yield from in_doubt
+                    in_doubt = []
+        yield from (result for result in in_doubt if result.chat)
+        if failure:
+            raise failure
+        if in_doubt:
+            task, _, problem = in_doubt[0]
+            assert problem
             raise UserError(
-                f"{self._url} gave no chat completion: {self._said(response)}. Is it the API?"
-            ) from None
-        parsed = example_of([reply])
-        assert isinstance(parsed, Chat)
-        return parsed.messages[0]
+                f"{self._url} {problem.detail}, for {task.place}, and answers no other row. "
+                "The same command resumes."
+            )
 
-    def _post(self, body: dict[str, Any]) -> httpx.Response:
+    def _answer_each(self, questions: list[Question]) -> list[Message | BadRow]:
+        [question] = questions  # the pool's tasks have one chat each
+        try:
+            return [self._answer(question)]
+        except BadRow as bad:
+            return [bad]
+
+    def _answer(self, question: Question) -> Message:
+        """Raises `BadRow` if this chat gets no answer, and `UserError` if none can."""
         tries = self._asked.retries + 1
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_PassingFault),
@@ -110,14 +140,56 @@ class Server:
             before_sleep=self._warn_once,
             reraise=True,
         )
+        turn = len(question.history.messages)
+        seed = int(digest(self._seed, question.number, turn)[:7], 16)
         try:
-            return retrying(self._post_once, body)
+            message = retrying(self._complete, self._body(question.history) | {"seed": seed})
         except _PassingFault as fault:
-            raise UserError(
-                f"{self._url} failed {tries} times: {fault}. The same command resumes."
-            ) from None
+            kind = BadRow if self._answers_others() else _Unanswered
+            raise kind("server_error", f"failed {tries} times: {fault}") from None
+        self._known_good = question.history
+        return message
 
-    def _post_once(self, body: dict[str, Any]) -> httpx.Response:
+    def _answers_others(self) -> bool:
+        if self._known_good:
+            with contextlib.suppress(_PassingFault, BadRow):
+                return bool(self._post(self._body(self._known_good) | {"max_tokens": 1}))
+        return False
+
+    def _body(self, chat: Chat) -> dict[str, Any]:
+        messages = [
+            {key: value for key, value in quoted_arguments(message).items() if key not in _OURS}
+            for message in chat.messages
+        ]
+        body = self._request | {"messages": messages}
+        body |= {"tools": chat.tools} if chat.tools else {}
+        if variables := merged(self._variables, chat.variables):
+            body["chat_template_kwargs"] = variables
+        if variables.get("reasoning_effort") in ("low", "medium", "high"):
+            body["reasoning_effort"] = variables[
+                "reasoning_effort"
+            ]  # gpt-oss is served without a template
+        return body
+
+    def _complete(self, body: dict[str, Any]) -> Message:
+        response = self._post(body)
+        try:
+            choice = response.json()["choices"][0]
+            reason, reply = choice["finish_reason"], {**choice["message"], "role": "assistant"}
+        except (ValueError, LookupError, TypeError):
+            if self._known_good:
+                raise _PassingFault(f"no chat completion: {self._said(response)}") from None
+            raise UserError(
+                f"{self._url} gave no chat completion: {self._said(response)}. Is it the API?"
+            ) from None
+        if reason in ("abort", "error"):
+            raise _PassingFault(f"the answer ended with {reason}")
+        if reason not in _ENDED:
+            raise BadRow("broken_answer", f"the server ended it for {str(reason)[:40]}")
+        reply |= {"content": reply.get("content") or "", "finish_reason": reason}
+        return messages_of([reply], unused=set())[-1]
+
+    def _post(self, body: dict[str, Any]) -> httpx.Response:
         try:
             response = self._client.post(self._url, json=body)
         except (UnicodeError, ValueError):

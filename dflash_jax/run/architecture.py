@@ -1,5 +1,6 @@
 """A run's drafter: the one that it goes on from, or the one that its target implies."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ def derive_spec(asked: DrafterConfig, info: TargetInfo) -> DrafterSpec:
     target, windows = info.config, _windows(asked)
     variant = VARIANTS[asked.kind or "dflash"]()
     heads, kv_heads, head_dim = _heads(asked, info)
-    width = None if info.experts else getattr(target, "intermediate_size", None)
+    width = None if info.experts else target.to_dict().get("intermediate_size")
     if (asked.vocabulary or 0) >= target.vocab_size:
         raise UserError(
             f"drafter.vocabulary must be below the target's {target.vocab_size} tokens."
@@ -66,7 +67,7 @@ def derive_spec(asked: DrafterConfig, info: TargetInfo) -> DrafterSpec:
         rope_theta=float(asked.rope_theta or info.rope.get("rope_theta") or 1e6),
         max_positions=info.max_positions,
         causal=asked.causal,
-        embedding_scale=info.embedding_scale,
+        scaling_target=info.embedding_scale != 1,
         variant=variant,
         vocabulary=Subset(tuple(range(asked.vocabulary)) if asked.vocabulary else None),
     )
@@ -84,14 +85,21 @@ def _windows(asked: DrafterConfig) -> tuple[int | None, ...]:
 
 
 def _heads(asked: DrafterConfig, info: TargetInfo) -> tuple[int, int, int]:
-    """The target's heads if they are plain ones of up to 128, else heads of 128 in groups of 4."""
-    target = info.config
-    heads = getattr(target, "num_attention_heads", None) or 1
-    kv_heads = getattr(target, "num_key_value_heads", None) or heads
-    head_dim = getattr(target, "head_dim", None) or target.hidden_size // heads
-    if head_dim > 128 or head_dim % 2 or getattr(target, "kv_lora_rank", None):
-        heads, head_dim = max(1, target.hidden_size // 128), 128
-        kv_heads = max(1, heads // 4)
+    """The target's heads if they are plain ones of up to 128.
+
+    Otherwise heads of 128, in numbers that an engine can split over 2, 4 or 8 GPUs.
+    """
+    stated, hidden = info.config.to_dict(), info.config.hidden_size
+    try:
+        heads = getattr(info.config, "num_attention_heads", None) or 1
+        kv_heads = getattr(info.config, "num_key_value_heads", None) or heads
+        head_dim = getattr(info.config, "head_dim", None) or hidden // heads
+        plain = head_dim <= 128 and head_dim % 2 == 0 and not stated.get("kv_lora_rank")
+    except (RuntimeError, TypeError):  # they differ from layer to layer
+        plain = False
+    if not plain:
+        heads, head_dim = 8 * math.ceil(hidden / 1024), 128
+        kv_heads = 8 if heads > 16 else heads // 4
     heads = asked.heads or heads
     dividing = max(n for n in range(1, kv_heads + 1) if heads % n == 0)
     return heads, asked.kv_heads or dividing, asked.head_dim or head_dim

@@ -1,6 +1,7 @@
 """What a run keeps: checkpoints, and an export of its best drafter, written in the background."""
 
 import concurrent.futures
+import contextlib
 import shutil
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,10 +10,11 @@ from dflash_jax.config.stored import recipe_notes
 from dflash_jax.errors import UserError
 from dflash_jax.formats import checkpoints
 from dflash_jax.formats.checkpoints import CheckpointRecord
-from dflash_jax.formats.engine import HostWeights, Stored, read_notes, write_export
+from dflash_jax.formats.engine import HostWeights, Stored, read_export, read_notes, write_export
 from dflash_jax.logs import log
 from dflash_jax.run.cluster import Cluster
 from dflash_jax.run.folder import RunFolder
+from dflash_jax.run.metrics import read_metrics
 from dflash_jax.run.resolve import ResolvedRun
 from dflash_jax.training import sharding
 from dflash_jax.training.state import State, state_to_host
@@ -67,11 +69,41 @@ class Checkpointer:
         self._writes: list[concurrent.futures.Future[None]] = []
         self._saving: concurrent.futures.Future[None] | None = None
         self.best: Best | None = None
+        self.has_export = False
         if resumed and cluster.is_leader:
             self._set_aside_after(record.step)
-            last = read_notes(folder.export) if folder.export.exists() else {}
-            if last.get("evaluation") == record.evaluation and "accept_length" in last:
-                self.best = Best(last["step"], last["accept_length"])
+            self._recover_best()
+
+    def _recover_best(self) -> None:
+        """From the export, once it has been read back. If it cannot be, from a checkpoint."""
+        export = self._folder.export
+        try:
+            read_export(export)
+            notes = read_notes(export)
+        except UserError as error:
+            if export.exists():
+                log.warning("%s It is rebuilt from a checkpoint", error)
+            self._rebuild_export()
+            return
+        self.has_export = True
+        if notes.get("evaluation") == self._record.evaluation and "accept_length" in notes:
+            self.best = Best(notes["step"], notes["accept_length"])
+
+    def _rebuild_export(self) -> None:
+        saved = checkpoints.saved_steps(self._folder.checkpoints)
+        rows = [row for row in read_metrics(self._folder.metrics) if row["step"] in saved]
+        scored = [
+            Best(row["step"], row["eval_accept_length"])
+            for row in rows
+            if row.get("eval_accept_length")
+        ]
+        for step, accept_length in sorted(scored, key=lambda best: -best.accept_length):
+            path = self._folder.checkpoints / str(step)
+            with contextlib.suppress(checkpoints.Unreadable):
+                if checkpoints.read_record(path)[1].evaluation == self._record.evaluation:
+                    masters = checkpoints.read_checkpoint(path, ["weights"])[1]["weights"]
+                    weights = {n: w.astype(self._run.plan.dtype) for n, w in masters.items()}
+                    return self._export(weights, step, accept_length)
 
     def _set_aside_after(self, resumed_at: int) -> None:
         for step in checkpoints.saved_steps(self._folder.checkpoints):
@@ -83,15 +115,19 @@ class Checkpointer:
 
     def export_if_best(self, state: State, step: int, accept_length: float | None) -> None:
         """Without an acceptance length to go by, the newest weights count as the best."""
+        if accept_length is None or self.best is None or accept_length > self.best.accept_length:
+            self.wait()
+            weights = {name: sharding.to_host(weight) for name, weight in state.weights.items()}
+            self._export(weights, step, accept_length)
+
+    def _export(self, weights: HostWeights, step: int, accept_length: float | None) -> None:
         notes = recipe_notes(self._run.stored_config())
+        notes["target_model_type"] = self._run.target.model_type
         notes |= {"step": step, "evaluation": self._record.evaluation}
         if accept_length is not None:
-            if self.best is not None and accept_length <= self.best.accept_length:
-                return
             self.best = Best(step, accept_length)
             notes["accept_length"] = accept_length
-        self.wait()
-        weights = {name: sharding.to_host(weight) for name, weight in state.weights.items()}
+        self.has_export = True
         drafter = Stored(self._run.plan.spec, weights, self._target_rows)
         self.in_background(write_export, self._folder.export, drafter, notes)
 

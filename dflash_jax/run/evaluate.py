@@ -37,7 +37,7 @@ def evaluate(
     drafters = [(name, read_drafter_for(name, info)) for name in names]
     for _, drafter in drafters:
         check_trees(drafter.spec, budgets)
-    encoder = info.encoder(config.data.thinking)
+    encoder = info.encoder(config.data, info.longest_document)
     prompt_sets = [(str(data), read_prompts(data, encoder, prompts)) for data in datasets]
     dtype = config.target.dtype or default_dtype(placement.on_gpu)
     target = Target.load(info, placement.replicas[0], dtype)

@@ -1,5 +1,6 @@
 """Any drafter or checkpoint as a folder that engines serve."""
 
+import contextlib
 import dataclasses
 import os
 from pathlib import Path
@@ -10,11 +11,13 @@ import numpy as np
 
 from dflash_jax.config.stored import recipe_notes
 from dflash_jax.errors import UserError
+from dflash_jax.files import read_json, recover_folder
 from dflash_jax.formats import engine
-from dflash_jax.formats.card import serving_commands
 from dflash_jax.formats.checkpoints import RECORD, read_record, saved_steps
 from dflash_jax.formats.engine import Stored
 from dflash_jax.formats.load import find_drafter, read_drafter
+from dflash_jax.formats.serving import model_type_of, serving, serving_commands
+from dflash_jax.logs import log
 from dflash_jax.run.folder import RunFolder, run_around
 from dflash_jax.run.metrics import read_metrics
 
@@ -35,23 +38,47 @@ class Export:
         return str(self.path)
 
 
-def export(name: str, destination: str, step: int | None, target: str | None) -> Export:
+def export(
+    name: str, destination: str, step: int | None, target: str | None, trust_remote_code: bool
+) -> Export:
     folder = Path(os.path.abspath(os.path.expanduser(destination)))
     source = find_drafter(name) if step is None else _checkpoint(RunFolder(name), step)
     _check_replaceable(folder, source)
     stored, run = read_drafter(str(source)), run_around(source)
     notes = recipe_notes(run.stored_config()) if run else {}
+    # A drafter from elsewhere may say that its target has code, but that does not get it run.
+    trust_remote_code |= bool(notes.get("trust_remote_code"))
     if (source / RECORD).is_file():
         stored, notes = _from_checkpoint(stored, source, run, notes)
     else:
         notes |= engine.read_notes(source)
     notes |= {"target": target} if target else {}
+    notes |= {"trust_remote_code": True} if trust_remote_code else {}
+    if model_type := _model_type(notes.get("target")):
+        notes["target_model_type"] = model_type
     if stored.spec.target_depth is None or engine.lacks_target_rows(stored):
-        stored = _completed(stored, name, notes.get("target"))
+        stored = _completed(stored, name, notes.get("target"), trust_remote_code)
+    if "gemma" in (model_type_of(notes) or ""):
+        stored = stored._replace(spec=dataclasses.replace(stored.spec, scaling_target=True))
 
     engine.write_export(folder, stored, notes)
     _verify(folder, stored)
-    return Export(folder, serving_commands(stored.spec, notes.get("target"), str(folder)))
+    if caveats := serving(stored.spec, model_type_of(notes)).caveats:
+        log.warning("%s", " ".join(caveats))
+    return Export(
+        folder, serving_commands(stored.spec, notes, notes.get("target") or "TARGET", str(folder))
+    )
+
+
+def _model_type(target: str | None) -> str | None:
+    """From the target's config, if that is on this machine."""
+    import huggingface_hub
+
+    with contextlib.suppress(UserError, ValueError):
+        if target and not (path := Path(target).expanduser() / "config.json").is_file():
+            path = Path(str(huggingface_hub.try_to_load_from_cache(target, "config.json")))
+        return read_json(path).get("model_type") if target else None
+    return None
 
 
 def _checkpoint(run: RunFolder, step: int) -> Path:
@@ -63,9 +90,11 @@ def _checkpoint(run: RunFolder, step: int) -> Path:
 def _check_replaceable(folder: Path, source: Path) -> None:
     if not folder.exists():
         return
-    if folder.is_dir() and not folder.samefile(source) and not folder.samefile(Path.cwd()):
-        names = {path.name for path in folder.iterdir()}
-        if not names or ("config.json" in names <= engine.FILES and engine.read_notes(folder)):
+    recover_folder(folder)
+    is_a_runs = folder.resolve().name == "export" and run_around(folder.resolve())
+    if folder.is_dir() and not (folder.samefile(source) or is_a_runs):
+        names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+        if not names - {"lost+found"} or ("config.json" in names and engine.read_notes(folder)):
             return
     raise UserError(f"{folder} holds files that an export must not replace. Name a new folder.")
 
@@ -80,12 +109,16 @@ def _from_checkpoint(
             notes["accept_length"] = row["eval_accept_length"]
     dtype = np.float32 if notes.get("recipe", {}).get("train.precision") == "fp32" else jnp.bfloat16
     weights = {name: weight.astype(dtype) for name, weight in stored.weights.items()}
-    if run and engine.lacks_target_rows(stored) and run.export.exists():
-        stored = stored._replace(target_rows=engine.read_export(run.export).target_rows)
+    if run and run.export.exists():
+        with contextlib.suppress(UserError):  # a damaged export is one reason to take a checkpoint
+            if model_type := model_type_of(engine.read_notes(run.export)):
+                notes["target_model_type"] = model_type
+            if engine.lacks_target_rows(stored):
+                stored = stored._replace(target_rows=engine.read_export(run.export).target_rows)
     return stored._replace(weights=weights), notes
 
 
-def _completed(stored: Stored, name: str, model: str | None) -> Stored:
+def _completed(stored: Stored, name: str, model: str | None, trust_remote_code: bool) -> Stored:
     """With what only the target knows: its depth, or rows of its embedding or head."""
     if not model:
         raise UserError(f"To export {name}, name its target with --target.")
@@ -95,7 +128,7 @@ def _completed(stored: Stored, name: str, model: str | None) -> Stored:
     from dflash_jax.target.isolation import torch_defaults
     from dflash_jax.target.load import Target
 
-    info = read_target(model, trust_remote_code=False)
+    info = read_target(model, trust_remote_code)
     stored = stored._replace(spec=fitted(stored.spec, name, info))
     if not engine.lacks_target_rows(stored):
         return stored

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from dflash_jax.config.keys import Settings, build
 from dflash_jax.config.schema import Config
 from dflash_jax.config.stored import is_stored_config, read_stored, resumed_settings
 from dflash_jax.errors import UserError
-from dflash_jax.files import recover_folder
+from dflash_jax.files import RUN_LOCK, read_json, recover_folder, replacing_files
+from dflash_jax.logs import log
+from dflash_jax.run.metrics import read_metrics
 
 
 class RunFolder:
@@ -21,27 +24,57 @@ class RunFolder:
         self.metrics, self.checkpoints = path / "metrics.jsonl", path / "checkpoints"
         self.export, self.tokens, self.answers = path / "export", path / "tokens", path / "answers"
         self.report = path / "report.html"
-        self._lock = path / ".dflash_jax.lock"
+        self._lock = path / RUN_LOCK
 
     def check_usable(self) -> None:
         """Refuse a folder in which a run could overwrite something that is not its own."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--out {self.path} is a file. Name a folder.")
-        is_run = self._lock.exists() or self.has_config()
-        ours = (
-            self.config,
-            self.log,
-            self.metrics,
-            self.checkpoints,
-            self.export,
-            self.tokens,
-            self.report,
-        )
-        if not is_run and (clashes := [path.name for path in ours if path.exists()]):
+        # A config alone proves nothing, since people copy one to start from it.
+        if self._lock.exists() or (
+            self.has_config() and any(self.checkpoints.glob("*/record.json"))
+        ):
+            return
+        ours = [self.log, self.metrics, self.checkpoints, self.export, self.tokens, self.report]
+        ours += [] if self.has_config() else [self.config]
+        if clashes := [path.name for path in ours if path.exists() and not _is_empty_folder(path)]:
             raise UserError(
                 f"--out {self.path} is not a run, and its {clashes[0]} would be overwritten. "
                 "Name another folder."
             )
+
+    def check_restartable(self) -> None:
+        """Without a checkpoint a run starts afresh. Refuse that if its checkpoints were removed."""
+        if self.has_checkpoint() or not self.has_config():
+            return
+        train, exported = self.stored_config().train, self._exported_step()
+        reached = max([exported, *(row["step"] for row in read_metrics(self.metrics))])
+        # A run may end a few steps past a checkpoint that it failed to write, but not twice as far.
+        if (exported and reached >= (train.steps or 0)) or reached >= 2 * train.save_every:
+            raise UserError(
+                f"The run {self.path} reached step {reached} but has no checkpoint, so it would "
+                "start again and replace its export and metrics. Name another --out; "
+                f"drafter.init_from={self.path} builds on the export."
+            )
+
+    def set_export_aside(self) -> None:
+        """A run that starts afresh keeps what it had exported before it was interrupted."""
+        if step := self._exported_step():
+            aside = self.path / "export-interrupted"
+            with replacing_files(aside) as partial:
+                for name in ("config.json", "model.safetensors", "README.md"):
+                    if (self.export / name).exists():
+                        shutil.copy(self.export / name, partial / name)
+            log.warning(
+                "no checkpoint, so the run starts again. Its export of step %d is in %s",
+                step,
+                aside,
+            )
+
+    def _exported_step(self) -> int:
+        with contextlib.suppress(UserError, KeyError, TypeError, ValueError):
+            return int(read_json(self.export / "config.json")["dflash_jax"]["step"])
+        return 0
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -74,6 +107,10 @@ class RunFolder:
     def settings_for(self, given: Settings) -> Settings:
         """Those of a new run here, or of the resumed one."""
         return resumed_settings(self.config, given) if self.has_checkpoint() else given
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
 
 
 def run_around(path: Path) -> RunFolder | None:

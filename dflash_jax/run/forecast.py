@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from dflash_jax.config.keys import build, settings_of
-from dflash_jax.data.corpus import lengths_for
 from dflash_jax.data.survey import survey
 from dflash_jax.kernels.backends import Chip
 from dflash_jax.planning.arithmetic import pack_flops, weight_count
@@ -45,8 +44,7 @@ def forecast(request: RunRequest, gpus: int | None, card_name: str) -> Plan:
     outline, _ = outline_step(config, info, Hardware(chip, 1, on_gpu=True), existing)
     weights, multiplied = count_weights(info, max(outline.taps) + 1)
     target = TargetSize(weights, multiplied, 4 if config.target.dtype == "fp32" else 2)
-    max_length = lengths_for(config.data, info.max_positions).max_length
-    encoder = info.encoder(config.data.thinking, max_length)
+    encoder = info.encoder(config.data, info.lengths(config.data).max_length)
     with tempfile.TemporaryDirectory() as scratch:
         data = survey(request.data, config.data, encoder, outline.tokens, Path(scratch))
         runs = {

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
 
+from dflash_jax.config.stored import read_held_out
 from dflash_jax.data.corpus import Corpus
 from dflash_jax.data.packs import Pack
 from dflash_jax.data.store import TokenStore
@@ -100,7 +101,13 @@ def inspect_step(run: str | os.PathLike[str], step: int = 1, pack: int = 0) -> S
             f"{folder.path} has steps 1 to {train.steps} and packs 0 to {train.packs_per_step - 1}."
         )
     index = (step - 1) * train.packs_per_step + pack
-    corpus = Corpus(TokenStore(folder.tokens), config.data, config.data.pack_tokens, train.seed)
+    corpus = Corpus(
+        TokenStore(folder.tokens),
+        config.data,
+        config.data.pack_tokens,
+        train.seed,
+        read_held_out(folder.config),
+    )
     found = corpus.stream[index]
     anchor_seed = np.array([train.seed, index], np.uint32)
     anchors = pack_anchors(anchor_seed, found.supervised, found.positions, train.anchors)

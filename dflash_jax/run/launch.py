@@ -2,26 +2,30 @@
 
 import contextlib
 import logging.handlers
+import math
 import time
 
-from dflash_jax.data.corpus import Corpus, DataCounts, lengths_for
-from dflash_jax.data.prepare import fingerprint_of, open_store, read_prompts
-from dflash_jax.data.store import TokenStore
+from dflash_jax.config.schema import Config
+from dflash_jax.data.corpus import DataCounts
 from dflash_jax.errors import UserError
+from dflash_jax.formats.serving import serving
 from dflash_jax.logs import log, logging_to
 from dflash_jax.planning.arithmetic import weight_count
 from dflash_jax.run.architecture import find_origin
-from dflash_jax.run.checkpointer import Checkpoint, read_newest
+from dflash_jax.run.checkpointer import read_newest
 from dflash_jax.run.cluster import Cluster
 from dflash_jax.run.devices import Placement, place
+from dflash_jax.run.inputs import open_data
 from dflash_jax.run.isolation import keeping_compiled_programs, library_defaults
 from dflash_jax.run.logfile import logging_to_file, recording_failure
+from dflash_jax.run.metrics import read_metrics
 from dflash_jax.run.request import RunRequest
 from dflash_jax.run.resolve import ResolvedRun, outline_step, resolve
 from dflash_jax.run.result import TrainedRun
-from dflash_jax.run.trainer import Trainer, TrainingData
+from dflash_jax.run.trainer import Trainer
 from dflash_jax.run.watchdog import Watchdog
-from dflash_jax.target.info import TargetInfo, read_target
+from dflash_jax.target.info import read_target
+from dflash_jax.training.optimizer import learning_rate
 
 
 @library_defaults()
@@ -46,7 +50,7 @@ def train(request: RunRequest, cluster: Cluster) -> TrainedRun:
             stack.enter_context(keeping_compiled_programs())
 
         checkpoint = read_newest(folder)
-        data = _open_data(request, info, cluster, checkpoint)
+        data = open_data(request, info, cluster, checkpoint.record if checkpoint else None)
         counts = data.corpus.counts(info.config.vocab_size)
         run = resolve(config, info, placement.hardware, origin.spec, counts)
         if checkpoint and checkpoint.record.step > run.steps:
@@ -54,6 +58,11 @@ def train(request: RunRequest, cluster: Cluster) -> TrainedRun:
                 f"The run is at step {checkpoint.record.step}, past train.steps={run.steps}."
             )
         _describe(run, counts, placement)
+        if checkpoint:
+            _warn_of_a_jump(run, folder.stored_config(), checkpoint.record.step)
+        elif cluster.is_leader:
+            folder.set_export_aside()
+        cluster.barrier()  # all have read the stored config before the leader replaces it
 
         with Trainer(run, data, folder, placement, cluster, watchdog) as trainer:
             trainer.start(checkpoint or origin.warm_start)
@@ -61,6 +70,12 @@ def train(request: RunRequest, cluster: Cluster) -> TrainedRun:
 
         seconds = time.monotonic() - request.started
         log.info("exported to %s after %.0f s", folder.export, seconds)
+        if best and best.step == 0 < run.steps:
+            lengths = [row.get("eval_accept_length") for row in read_metrics(folder.metrics)]
+            log.warning(
+                f"training did not help: the acceptance length went from {best.accept_length:.3f} "
+                f"to {[*filter(None, lengths)][-1]:.3f}, so the export is the starting drafter"
+            )
         if best:
             log.info("held-out acceptance length: %.3f (step %d)", best.accept_length, best.step)
     return TrainedRun(
@@ -72,37 +87,17 @@ def train(request: RunRequest, cluster: Cluster) -> TrainedRun:
     )
 
 
-def _open_data(
-    request: RunRequest, info: TargetInfo, cluster: Cluster, checkpoint: Checkpoint | None
-) -> TrainingData:
-    asked, data, folder = request.config.data, request.data, request.folder
-    lengths = lengths_for(asked, info.max_positions)
-    encoder = info.encoder(asked.thinking, lengths.max_length)
-    fingerprint = fingerprint_of(data, encoder)
-    if checkpoint and checkpoint.record.data not in (None, fingerprint):
-        raise UserError(
-            f"data.path={data}, or the target's tokenizer or template, is not what the run "
-            f"{folder.path} was trained on. Name another --out; drafter.init_from can build on it."
+def _warn_of_a_jump(run: ResolvedRun, before: Config, step: int) -> None:
+    """The schedule spans the whole run, so another length or rate moves the present rate too."""
+    optim, steps = before.optim, before.train.steps or 0
+    if not (optim.lr and 0 < step < run.steps and step <= steps):
+        return
+    was = learning_rate(step - 1, steps, optim.lr, optim.warmup, optim.schedule)
+    if not math.isclose(was, run.learning_rate(step - 1), rel_tol=0.2):
+        log.warning(
+            f"the learning rate jumps from {was:.2e} to {run.learning_rate(step):.2e}, since the "
+            f"schedule is laid anew over {run.steps} steps. Set optim.lr to soften that"
         )
-    if cluster.is_leader:
-        store = open_store(folder.tokens, fingerprint, data, encoder, asked.max_skipped)
-        request.keep_rows()
-    cluster.barrier()
-    if not cluster.is_leader:
-        store = TokenStore(folder.tokens)
-
-    corpus = Corpus(store, asked, lengths.pack_tokens, request.config.train.seed)
-    prompts = corpus.held_out
-    if request.eval_data:
-        prompts = read_prompts(request.eval_data, encoder, corpus.eval_prompts)
-    stream = corpus.stream
-    log.info(
-        f"packs: {stream.per_epoch:,} of {stream.size} tokens, {stream.fill:.1%} full; "
-        f"{len(prompts)} prompts to evaluate on"
-    )
-    if not prompts:
-        log.warning("with no prompts to evaluate on, the export is the last drafter, not the best")
-    return TrainingData(encoder, corpus, prompts)
 
 
 def _describe(run: ResolvedRun, counts: DataCounts, placement: Placement) -> None:
@@ -136,6 +131,8 @@ def _describe(run: ResolvedRun, counts: DataCounts, placement: Placement) -> Non
         f"drafter: {len(spec.windows)} layers, {weight_count(plan) / 1e6:.1f}M weights, block "
         f"{spec.block_size}, taps {list(spec.target_layers)}, mask token {spec.mask_token_id}"
     )
+    if caveats := serving(spec, run.target.model_type).caveats:
+        log.warning("serving: %s", " ".join(caveats))
     for reason in run.passed_over:
         log.info("attention: %s", reason)
     log.info(

@@ -1,7 +1,8 @@
 """Averages over the steps between two log lines."""
 
+import collections
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,16 +15,29 @@ from dflash_jax.training.step import Metrics
 MAX_BAD_STEPS = 20
 
 
+# Features are made a few steps ahead, so the speed of fewer steps than this says little.
+_LEAST_WINDOW = 10
+
+
+class _Work(NamedTuple):
+    seconds: float
+    waited: float
+    tokens: int
+    flops: float
+
+
 class Meter:
-    def __init__(self, plan: StepPlan, peak_flops: float | None, skipped: int) -> None:
+    def __init__(
+        self, plan: StepPlan, peak_flops: float | None, skipped: int, log_every: int
+    ) -> None:
         self._plan, self._peak_flops = plan, peak_flops
         self.skipped, self._skipped_in_a_row = skipped, 0
+        self._steps: list[Metrics] = []
+        self._window = collections.deque[_Work](maxlen=max(log_every, _LEAST_WINDOW))
         self.restart()
 
     def restart(self) -> None:
         self._since = time.perf_counter()
-        self._steps: list[Metrics] = []
-        self._tokens, self._flops = 0, 0.0
         self.waited = 0.0  # seconds that the drafter stood idle for want of features
 
     def leave_out(self, seconds: float) -> None:
@@ -32,10 +46,10 @@ class Meter:
 
     def add(self, metrics: Metrics, packs: list[Pack]) -> None:
         self._steps.append(metrics)
-        for pack in packs:
-            self._tokens += pack.used
-            positions = pack.positions[pack.supervised]
-            self._flops += pack_flops(self._plan, pack.used, positions)
+        tokens = sum(pack.used for pack in packs)
+        flops = sum(pack_flops(self._plan, p.used, p.positions[p.supervised]) for p in packs)
+        self._window.append(_Work(time.perf_counter() - self._since, self.waited, tokens, flops))
+        self.restart()
         broken = bool(metrics.anchors > 0 and not metrics.applied)
         self.skipped += broken
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if broken else 0
@@ -46,19 +60,20 @@ class Meter:
             )
 
     def read(self) -> dict[str, Any]:
-        seconds = time.perf_counter() - self._since
+        """Speeds are those of a full window, even where the last log line covers fewer steps."""
+        seconds, waited, tokens, flops = np.sum(self._window, axis=0).tolist()
         applied = [metrics for metrics in self._steps if metrics.applied] or self._steps
         row: dict[str, Any] = {
             name: float(np.mean([getattr(metrics, name) for metrics in applied]))
             for name in ("loss", "accept", "grad_norm")
         }
-        row["tokens_per_s"] = self._tokens / seconds
-        row["step_ms"] = 1e3 * seconds / len(self._steps)
-        row["tflops"] = self._flops / seconds / 1e12
-        row["target_wait"] = self.waited / seconds
+        row["tokens_per_s"] = tokens / seconds
+        row["step_ms"] = 1e3 * seconds / len(self._window)
+        row["tflops"] = flops / seconds / 1e12
+        row["target_wait"] = waited / seconds
         if self._peak_flops:
-            row["mfu"] = self._flops / seconds / self._peak_flops
+            row["mfu"] = flops / seconds / self._peak_flops
         if self.skipped:
             row["skipped_steps"] = self.skipped
-        self.restart()
+        self._steps = []
         return row

@@ -16,7 +16,7 @@ from dflash_jax.logs import log
 _SHOWN = {
     "step": "step={}",
     "loss": "loss={:.3f}",
-    "accept": "accept={:.2f}",
+    "accept": "train_match={:.2f}",
     "tokens_per_s": "tok/s={:,.0f}",
     "lr": "lr={:.2e}",
     "grad_norm": "grad_norm={:.2f}",

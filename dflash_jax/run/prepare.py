@@ -5,13 +5,13 @@ from typing import NamedTuple, TypedDict, cast
 
 import numpy as np
 
-from dflash_jax.data.corpus import lengths_for
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.prepare import fingerprint_of, open_store
 from dflash_jax.data.store import TokenStore
 from dflash_jax.errors import UserError
+from dflash_jax.logs import log
 from dflash_jax.run.request import RunRequest
-from dflash_jax.target.info import read_target
+from dflash_jax.target.info import TargetInfo, read_target
 
 
 class RowCounts(TypedDict):
@@ -44,18 +44,41 @@ class PreparedData:
 def prepare(request: RunRequest, show: int) -> PreparedData:
     config, folder = request.config, request.folder
     info = read_target(config.target.model, config.target.trust_remote_code)
-    max_length = lengths_for(config.data, info.max_positions).max_length
-    encoder = info.encoder(config.data.thinking, max_length)
-    fingerprint = fingerprint_of(request.data, encoder)
+    trained = folder.has_checkpoint() and folder.tokens.exists()
+    trained_on = TokenStore(folder.tokens).fingerprint if trained else None
+    encoder, fingerprint = tokenizing(request, info, trained_on)
     with folder.locked():
-        trained = folder.has_checkpoint() and folder.tokens.exists()
-        if trained and TokenStore(folder.tokens).fingerprint != fingerprint:
-            raise UserError(f"The run {folder.path} was trained on other data. Name another --out.")
         store = open_store(
-            folder.tokens, fingerprint, request.data, encoder, config.data.max_skipped
+            folder.tokens, fingerprint, request.data, encoder, config.data.max_skipped, trained
         )
     shown = [_document(store, n, encoder) for n in range(min(show, len(store.lengths)))]
     return PreparedData(cast(RowCounts, store.summary), shown)
+
+
+def tokenizing(
+    request: RunRequest, info: TargetInfo, trained_on: str | None
+) -> tuple[Encoder, str]:
+    """The run's encoder, and the fingerprint of its token store, which a resumed run must keep."""
+    asked, data = request.config.data, request.data
+    max_length, safe = info.lengths(asked).max_length, info.longest_document
+    if max_length > safe:
+        problem = (
+            f"with LongRoPE, a document of over {safe} tokens changes the features of all others "
+            "in its pack"
+        )
+        if not request.folder.has_checkpoint():
+            raise UserError(f"data.max_length={max_length}: {problem}. Set data.max_length={safe}.")
+        log.warning("%s. A new run would not have that fault", problem)
+    encoder = info.encoder(asked, max_length)
+    fingerprint = fingerprint_of(data, encoder)
+    if trained_on in (None, fingerprint):
+        return encoder, fingerprint
+    if trained_on == fingerprint_of(data, encoder, info.stop_tokens - info.wrapper_stops):
+        return encoder, trained_on  # 0.2 did not know those stop tokens
+    raise UserError(
+        f"The run {request.folder.path} was trained on other data than data.path={data}, or with "
+        "another tokenizer or template. Name another --out; drafter.init_from can build on it."
+    )
 
 
 def _document(store: TokenStore, number: int, encoder: Encoder) -> Document:

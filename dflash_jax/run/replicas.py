@@ -9,8 +9,10 @@ import jax
 from jax.sharding import Mesh
 
 from dflash_jax.data.store import TokenStore
+from dflash_jax.errors import UserError
 from dflash_jax.evaluation.evaluator import Matrices
 from dflash_jax.files import digest
+from dflash_jax.formats.checkpoints import CheckpointRecord
 from dflash_jax.logs import log
 from dflash_jax.run.folder import RunFolder
 from dflash_jax.run.resolve import ResolvedRun
@@ -20,6 +22,29 @@ from dflash_jax.target.features import Extractor, FeatureSource
 from dflash_jax.target.handoff import to_jax
 from dflash_jax.target.load import Target
 from dflash_jax.training import sharding
+
+
+def check_same_target(record: CheckpointRecord, target: Target, folder: RunFolder) -> None:
+    """Refuse to resume for a target that gives other outputs."""
+    advice = "Name another --out, with drafter.init_from to build on the run."
+    if record.target not in (None, target.fingerprint) or record.target_checksum not in (
+        None,
+        target.checksum,
+    ):
+        raise UserError(
+            f"target.model={target.info.name} has other weights than the run {folder.path} was "
+            f"trained for. {advice}"
+        )
+    was, now = record.target_config, target.info.behaviour
+    if was is None:  # 0.2 did not record it
+        return
+    for key in sorted({*was, *now}):
+        if was.get(key) != now.get(key):
+            before, after = (str(x.get(key, "the default"))[:200] for x in (was, now))
+            raise UserError(
+                f"target.model: {key} in its config.json was {before} for the run {folder.path}, "
+                f"and is now {after}. {advice}"
+            )
 
 
 def extractors_for(run: ResolvedRun, replicas: Sequence[Target]) -> list[Extractor]:
@@ -46,8 +71,22 @@ def feature_sources(
     if not wanted:
         return extractors
     home = folder.path / "features" if wanted is True else Path(wanted).expanduser()
-    key = digest(target.fingerprint, target.dtype, plan.taps, store.fingerprint)
-    cache = FeatureCache(home / key[:16], store, plan.feature_width, target.dtype)
+
+    def cache_named(*parts: Any) -> FeatureCache:
+        return FeatureCache(home / digest(*parts)[:16], store, plan.feature_width, target.dtype)
+
+    cache = cache_named(
+        target.identity, plan.taps, store.fingerprint, store.record.get("checksums")
+    )
+    older = cache_named(target.fingerprint, target.dtype, plan.taps, store.fingerprint)
+    if "rules" not in store.record and older.folder.exists() and not cache.folder.exists():
+        if older.agrees_with(extractors[0], plan.tokens):
+            cache = older
+        else:
+            log.warning(
+                "feature cache: %s is stale or damaged, and is computed again. You may delete it",
+                older.folder,
+            )
     cache.fill(extractors, plan.tokens)
     return [cache]
 

@@ -41,7 +41,11 @@ def read_request(given: Settings, rows: Records | None) -> RunRequest:
     data = dataset_of(asked, rows)
     if asked.data.weights and len(asked.data.weights) != len(data.sources):
         raise UserError(f"data.weights needs one number for each of {len(data.sources)} sources.")
-    eval_data = find_data("data.eval_path", asked.data.eval_path) if asked.data.eval_path else None
+    eval_data = (
+        find_data("data.eval_path", asked.data.eval_path, columns=asked.data.columns)
+        if asked.data.eval_path
+        else None
+    )
     paths = {
         "data.path": str(folder.path / f"rows-{rows.hashes[0][:12]}.jsonl")
         if rows
@@ -62,6 +66,7 @@ def require(config: Config, rows: Records | None) -> None:
 
 
 def dataset_of(config: Config, rows: Records | None) -> Dataset:
+    asked = config.data
     if rows:
-        return Dataset((rows,), config.data.max_rows, config.train.seed)
-    return find_data("data.path", config.data.path, config.data.max_rows, config.train.seed)
+        return Dataset((rows,), asked.max_rows, config.train.seed, asked.columns)
+    return find_data("data.path", asked.path, asked.max_rows, config.train.seed, asked.columns)

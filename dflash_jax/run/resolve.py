@@ -13,7 +13,7 @@ import numpy as np
 
 from dflash_jax.config.keys import build, settings_of
 from dflash_jax.config.schema import Config, LossConfig, OptimConfig, TrainConfig
-from dflash_jax.data.corpus import DataCounts, lengths_for
+from dflash_jax.data.corpus import DataCounts
 from dflash_jax.drafter.objective import Objective, default_gamma
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.subset import Subset
@@ -111,7 +111,7 @@ def resolve(
             objective=dataclasses.replace(outline.objective, vocabulary=scored),
         ),
         passed_over=passed_over if hardware.on_gpu else [],
-        max_length=lengths_for(config.data, target.max_positions).max_length,
+        max_length=target.lengths(config.data).max_length,
         eval_prompts=counts.eval_prompts,
         tree_budgets=tree_budgets(config.train.tree_budgets),
         packs_per_step=packs,
@@ -129,7 +129,8 @@ def outline_step(
     """
     if config.target.compile and not hardware.on_gpu:
         raise UserError("target.compile=true needs a GPU. Leave it unset.")
-    spec = existing or derive_spec(config.drafter, target)
+    with target.handling():
+        spec = existing or derive_spec(config.drafter, target)
     check_trees(spec, config.train.tree_budgets or ())
     usual = default_dtype(hardware.on_gpu)
     if config.train.precision == "fp8" and hardware.chip.capability < 8.9:
@@ -140,7 +141,7 @@ def outline_step(
     plan = StepPlan(
         spec,
         packs=1,
-        tokens=lengths_for(config.data, target.max_positions).pack_tokens,
+        tokens=target.lengths(config.data).pack_tokens,
         anchors=config.train.anchors,
         objective=_objective(config.loss, spec, target),
         precision=config.train.precision or usual,

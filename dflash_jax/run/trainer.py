@@ -17,12 +17,9 @@ import numpy as np
 
 from dflash_jax import frontend
 from dflash_jax.config.stored import write_stored
-from dflash_jax.data.corpus import Corpus
-from dflash_jax.data.encoder import Encoder
-from dflash_jax.errors import Stalled, Terminated, UserError
+from dflash_jax.errors import Stalled, Terminated
 from dflash_jax.evaluation.answers import cached_answers
 from dflash_jax.evaluation.fit import check_target_rows
-from dflash_jax.files import digest
 from dflash_jax.formats.checkpoints import CheckpointRecord
 from dflash_jax.formats.engine import Stored, target_rows_for
 from dflash_jax.logs import log
@@ -32,9 +29,15 @@ from dflash_jax.run.checkpointer import Best, Checkpoint, Checkpointer
 from dflash_jax.run.cluster import Cluster
 from dflash_jax.run.devices import Placement
 from dflash_jax.run.folder import RunFolder
+from dflash_jax.run.inputs import TrainingData
 from dflash_jax.run.meter import Meter
 from dflash_jax.run.metrics import MetricsLog, Wandb
-from dflash_jax.run.replicas import extractors_for, feature_sources, replicated_matrices
+from dflash_jax.run.replicas import (
+    check_same_target,
+    extractors_for,
+    feature_sources,
+    replicated_matrices,
+)
 from dflash_jax.run.report import write_report
 from dflash_jax.run.resolve import ResolvedRun
 from dflash_jax.run.validation import Validation, compile_evaluator
@@ -50,12 +53,6 @@ _POLL_EVERY = 10  # steps between asking the other processes whether to stop
 _REPORT_EVERY = 600  # seconds
 
 Start = Checkpoint | Stored | None  # to resume, to warm-start from, or random weights
-
-
-class TrainingData(NamedTuple):
-    encoder: Encoder
-    corpus: Corpus
-    prompts: list[list[int]]  # to evaluate on
 
 
 class _InFlight(NamedTuple):
@@ -109,7 +106,7 @@ class Trainer:
         replicas = self._load_replicas(start)
         self._loaded, target = time.monotonic(), replicas[0]
         if self.cluster.is_leader:
-            write_stored(self.folder.config, run.stored_config())
+            write_stored(self.folder.config, run.stored_config(), len(corpus.held_out))
         extractors = extractors_for(run, replicas)
         if self.cluster.is_leader and not resumed:
             sample = (n for index in range(4) for n in corpus.stream[index].documents)
@@ -118,7 +115,8 @@ class Trainer:
         matrices = replicated_matrices(target, mesh)
         if self.cluster.is_leader and (prompts := self.data.prompts):
             sampling = Sampling(run.config.data.eval_tokens, run.max_length)
-            answers = cached_answers(self.folder.answers, target, prompts, sampling)
+            from_0_2 = resumed is not None and resumed.target_config is None
+            answers = cached_answers(self.folder.answers, target, prompts, sampling, from_0_2)
             self.validation = Validation(
                 run, prompts, answers, extractors[0], matrices, evaluator.result()
             )
@@ -141,11 +139,13 @@ class Trainer:
         self.batches = Batches(run, corpus.stream, sources, mesh, self.first_step)
         self._cleanup.callback(self.batches.close)
         peak = peak_flops(self.placement.hardware.chip.name, plan.precision)
-        self.meter = Meter(plan, peak and peak * mesh.size, record.skipped_steps)
+        self.meter = Meter(
+            plan, peak and peak * mesh.size, record.skipped_steps, run.config.train.log_every
+        )
 
         if resumed:
             log.info("resuming at step %d of %d", resumed.step, run.steps)
-            if resumed.step == run.steps and not self.folder.export.exists():
+            if resumed.step == run.steps and not self.checkpointer.has_export:
                 self._evaluate(resumed.step)
         else:
             # Random weights are never worth exporting, unless they are all there will be.
@@ -282,11 +282,8 @@ class Trainer:
         ]
         if isinstance(start, Stored):
             check_target_rows(start, str(run.config.drafter.init_from), replicas[0])
-        elif start and start.record.target not in (None, replicas[0].fingerprint):
-            raise UserError(
-                f"target.model={run.target.name} has other weights than the run {self.folder.path} "
-                "was trained for. Name another --out, with drafter.init_from to build on it."
-            )
+        elif start:
+            check_same_target(start.record, replicas[0], self.folder)
         return replicas
 
     def _record(self, target: Target, resumed: CheckpointRecord | None) -> CheckpointRecord:
@@ -295,7 +292,9 @@ class Trainer:
             step=before.step,
             skipped_steps=before.skipped_steps,
             target=target.fingerprint,
+            target_checksum=target.checksum,
+            target_config=target.info.behaviour,
             data=self.data.corpus.store.fingerprint,
-            evaluation=digest(self.data.prompts, self.run.config.data.eval_tokens),
+            evaluation=self.data.evaluation,
             wandb_id=before.wandb_id or uuid.uuid4().hex[:12],
         )

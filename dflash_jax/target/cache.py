@@ -2,11 +2,14 @@
 
 FOLDER/KEY/cache.json     format version, and how many documents are safely written
 FOLDER/KEY/features.bin   one row per token of the token store, in the target's dtype
+FOLDER/KEY/checksums.bin  the CRC-32 of each document's rows; a cache from 0.2 has none
 """
 
 import fcntl
+import math
 import os
 import shutil
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,76 +28,127 @@ from dflash_jax.target.features import FeatureSource
 
 FORMAT_VERSION = 1
 _COMMIT_BYTES = 1 << 27
+_SPOT_CHECKS = 8
+_SPOT_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}  # 64 layers in bf16 round by 0.1
 
 
 class FeatureCache:
     """`folder` must be named after everything that decides the features."""
 
     def __init__(self, folder: Path, store: TokenStore, width: int, dtype: torch.dtype) -> None:
-        self._folder, self._store, self._dtype = folder, store, dtype
+        self.folder, self._store, self._dtype = folder, store, dtype
         self._row_bytes = width * dtype.itemsize
         self._shape = len(store.tokens), self._row_bytes
-        self._file = folder / "features.bin"
+        self._file, self._checksums = folder / "features.bin", folder / "checksums.bin"
 
     def fill(self, sources: Sequence[FeatureSource], size: int) -> None:
-        """Write what is missing. Another run that is filling the same cache is waited for."""
-        self._folder.mkdir(parents=True, exist_ok=True)
+        """Write what is missing or damaged. Another run that is filling it is waited for."""
+        self.folder.mkdir(parents=True, exist_ok=True)
         with self._file.open("ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            total = self._shape[0] * self._row_bytes
-            done = self._documents_done() if self._file.stat().st_size == total else 0
-            log.info("feature cache: %.2f GiB in %s", total / 2**30, self._folder)
+            total, done = math.prod(self._shape), self._documents_done()
+            log.info("feature cache: %.2f GiB in %s", total / 2**30, self.folder)
             if not done:
                 self._reserve(file.fileno(), total)
-            if done < len(self._store.lengths):
-                self._write(sources, size, done)
+            self._rows = np.memmap(self._file, np.uint8, "r", shape=self._shape)
+            if damaged := self._damaged(done):
+                log.warning(
+                    "feature cache: %d documents are damaged, and are computed again", len(damaged)
+                )
+                self._write(damaged, sources, size)
+            with progress("Caching features", self._shape[0], self._store.offsets[done]) as advance:
+                while done < len(self._store.lengths):
+                    offsets = self._store.offsets
+                    reach = offsets[done] + max(16 * size, _COMMIT_BYTES // self._row_bytes)
+                    stop = int(np.searchsorted(offsets, reach, "right")) - 1
+                    self._write(range(done, stop), sources, size)
+                    advance(offsets[stop] - offsets[done])
+                    self._record(done := stop)
+
+    def agrees_with(self, source: FeatureSource, size: int) -> bool:
+        """For a cache from 0.2, whose name leaves out the target's config and which has no sums.
+
+        No row may be blank, and some documents from all over it must be what `source` gives.
+        """
+        if not (done := self._documents_done()):
+            return False
         self._rows = np.memmap(self._file, np.uint8, "r", shape=self._shape)
+        if not all(self._rows[self._store.span(n)].any(1).all() for n in range(done)):
+            return False
+        for document in np.unique(np.linspace(0, done - 1, _SPOT_CHECKS).astype(int)).tolist():
+            pack = pack_of(self._store, [document], size)
+            kept, fresh = (s.features(pack)[: pack.used].cpu().float() for s in (self, source))
+            if not (kept - fresh).norm() <= _SPOT_TOLERANCE[self._dtype] * fresh.norm():
+                return False
+        return True
+
+    def _damaged(self, done: int) -> list[int]:
+        if not (done and self._checksums.exists()):
+            return []
+        sums, damaged = np.fromfile(self._checksums, "<u4").tolist(), []
+        with progress("Checking the feature cache", done) as advance:
+            for n in range(done):
+                if sums[n : n + 1] != [zlib.crc32(self._rows[self._store.span(n)].data)]:
+                    damaged.append(n)
+                advance(1)
+        return damaged
 
     def _documents_done(self) -> int:
-        path = self._folder / "cache.json"
+        path = self.folder / "cache.json"
         if not path.exists():
             return 0
-        record = read_json(path)
-        check_version(record.get("format_version"), FORMAT_VERSION, self._folder)
-        return record["documents"]
+        try:
+            record = read_json(path)
+        except UserError:
+            record = {"format_version": FORMAT_VERSION}
+        check_version(record.get("format_version"), FORMAT_VERSION, self.folder)
+        done = record.get("documents")
+        size = self._file.stat().st_size if self._file.exists() else 0
+        if done == 0 or (
+            done in range(len(self._store.lengths) + 1) and size == math.prod(self._shape)
+        ):
+            return int(done or 0)
+        log.warning("feature cache: %s is damaged, and is computed again", self.folder)
+        return 0
 
     def _record(self, documents: int) -> None:
         record = {"format_version": FORMAT_VERSION, "documents": documents}
-        write_json(self._folder / "cache.json", record)
+        write_json(self.folder / "cache.json", record)
 
     def _reserve(self, descriptor: int, total: int) -> None:
         self._record(0)
         os.ftruncate(descriptor, 0)
-        if total > (free := shutil.disk_usage(self._folder).free):
+        if total > (free := shutil.disk_usage(self.folder).free):
             raise UserError(
-                f"The feature cache needs {total / 2**30:.1f} GiB, and {self._folder} has "
+                f"The feature cache needs {total / 2**30:.1f} GiB, and {self.folder} has "
                 f"{free / 2**30:.1f} GiB free. Point data.feature_cache elsewhere, or unset it."
             )
         os.ftruncate(descriptor, total)
+        self._checksums.write_bytes(bytes(4 * len(self._store.lengths)))
 
-    def _write(self, sources: Sequence[FeatureSource], size: int, done: int) -> None:
-        store = self._store
-        with (
-            self._file.open("r+b") as file,
-            progress("Caching features", store.offsets[-1], store.offsets[done]) as advance,
-        ):
-            while done < len(store.lengths):
-                reach = store.offsets[done] + max(16 * size, _COMMIT_BYTES // self._row_bytes)
-                stop = int(np.searchsorted(store.offsets, reach, "right")) - 1
-                groups = fill_packs(store.lengths[done:stop].tolist(), size)
-                for first in range(0, len(groups), len(sources)):
-                    chosen = groups[first : first + len(sources)]
-                    packs = [pack_of(store, [done + i for i in group], size) for group in chosen]
-                    runs = zip(sources, packs, strict=False)
-                    for pack, features in [(p, source.features(p)) for source, p in runs]:
-                        rows = features.cpu().view(torch.uint8).numpy()
-                        for stored, packed in self._spans(pack):
-                            file.seek(stored.start * self._row_bytes)
-                            file.write(rows[packed].data)
-                        advance(pack.used)
-                file.flush()
+    def _write(self, documents: Sequence[int], sources: Sequence[FeatureSource], size: int) -> None:
+        store, sums = self._store, {}
+        groups = fill_packs(store.lengths[documents].tolist(), size)
+        with self._file.open("r+b") as file:
+            for first in range(0, len(groups), len(sources)):
+                chosen = groups[first : first + len(sources)]
+                packs = [pack_of(store, [documents[i] for i in group], size) for group in chosen]
+                launched = [s.features(pack) for s, pack in zip(sources, packs, strict=False)]
+                for pack, features in zip(packs, launched, strict=True):
+                    rows = features.cpu().view(torch.uint8).numpy()
+                    for document, (stored, packed) in zip(
+                        pack.documents, self._spans(pack), strict=True
+                    ):
+                        file.seek(stored.start * self._row_bytes)
+                        file.write(rows[packed].data)
+                        sums[document] = zlib.crc32(rows[packed].data)
+            file.flush()
+            os.fsync(file.fileno())
+        if self._checksums.exists():
+            with self._checksums.open("r+b") as file:
+                for document, checksum in sums.items():
+                    os.pwrite(file.fileno(), checksum.to_bytes(4, "little"), 4 * document)
                 os.fsync(file.fileno())
-                self._record(done := stop)
 
     def _spans(self, pack: Pack) -> list[tuple[slice, slice]]:
         """Where each document of a pack lies in the cache, and where in the pack."""

@@ -39,6 +39,11 @@ class _Probe:
         self._own = target.model(input_ids=self._ids, output_hidden_states=True, use_cache=False)
         own = [*self._own.hidden_states, self._own.hidden_states[-1]]
         states = [own[tap + 1][0].to(target.device) for tap in taps]
+        if any(state.shape != (self._length, target.embedding.shape[1]) for state in states):
+            raise UserError(
+                f"The layers of {target.info.name} pass on more than one residual stream, and a "
+                "drafter reads one. Choose another target."
+            )
         self._features = torch.stack(states, dim=1)
         self._tolerance = 1e-3 if target.dtype == torch.float32 else 5e-2
         # Rounding adds up over the layers: by 0.012·√depth in a random 64-layer model in bf16.
@@ -97,6 +102,13 @@ def choose_extractor(
     target: Target, taps: Sequence[int], size: int, compiled: bool | None
 ) -> Extractor:
     """The fastest way to run packs of `size` tokens that reproduces the target's own states."""
+    with target.info.handling():
+        return _choose_extractor(target, taps, size, compiled)
+
+
+def _choose_extractor(
+    target: Target, taps: Sequence[int], size: int, compiled: bool | None
+) -> Extractor:
     probe = _Probe(target, taps, size)
     probe.check_matrices()
     try:

@@ -49,15 +49,16 @@ def answer(
         for row, i in enumerate(batch):
             ids[row, -len(prompts[i]) :] = torch.tensor(prompts[i])
             mask[row, -len(prompts[i]) :] = 1
-        generated = target.model.generate(
-            input_ids=ids.to(target.device),
-            attention_mask=mask.to(target.device),
-            max_new_tokens=limit,
-            do_sample=bool(options),
-            **options,
-            eos_token_id=stops or None,
-            pad_token_id=stops[0] if stops else 0,
-        )
+        with target.info.handling():
+            generated = target.model.generate(
+                input_ids=ids.to(target.device),
+                attention_mask=mask.to(target.device),
+                max_new_tokens=limit,
+                do_sample=bool(options),
+                **options,
+                eos_token_id=stops or None,
+                pad_token_id=stops[0] if stops else 0,
+            )
         for i, tokens in zip(batch, generated[:, width:].tolist(), strict=True):
             ends = [n + 1 for n, token in enumerate(tokens) if token in stops]
             answers[i] = tokens[: ends[0]] if ends else tokens

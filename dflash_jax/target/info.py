@@ -2,15 +2,32 @@
 
 import contextlib
 import dataclasses
+import functools
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 
+from dflash_jax.config.schema import DataConfig
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.errors import UserError, first_line
+from dflash_jax.files import read_json
 from dflash_jax.logs import log
+
+# Keys of a config that change no hidden state.
+_INERT = re.compile(
+    r"_.*|.*_token_id|.*dropout.*|.*pdrop|output_.*|.*aux_loss.*|(torch_)?dtype|architectures|auto_map|"
+    r"transformers_version|use_cache|cache_implementation|return_dict|initializer_range|id2label|"
+    r"label2id|problem_type|quantization_config|pretraining_tp|transformers\.js_config"
+)
+
+
+class Lengths(NamedTuple):
+    pack_tokens: int
+    max_length: int  # of a document
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +39,8 @@ class TargetInfo:
     stop_tokens: frozenset[int]
     loader: Any  # the auto class that takes it
     quantization: Any  # the options that load a quantised checkpoint as plain weights
+    model_type: str = ""  # of the whole model, by which engines know it
+    wrapper_stops: frozenset[int] = frozenset()  # those stop tokens that only a wrapper names
 
     @property
     def depth(self) -> int:
@@ -56,9 +75,68 @@ class TargetInfo:
         rope = getattr(self.config, "rope_parameters", None) or {}
         return rope.get("full_attention", rope)
 
-    def encoder(self, thinking: bool | None, max_length: int | None = None) -> Encoder:
-        limit = max_length or self.max_positions
-        return Encoder(self.tokenizer, self.stop_tokens, thinking, limit, self.config.vocab_size)
+    @property
+    def longest_document(self) -> int:
+        """LongRoPE turns to other frequencies for a whole pack once any document is longer."""
+        if self.rope.get("rope_type") != "longrope":
+            return self.max_positions
+        key = "original_max_position_embeddings"
+        return self.rope.get(key) or getattr(self.config, key, None) or self.max_positions
+
+    @functools.cached_property
+    def behaviour(self) -> dict[str, Any]:
+        """The config's keys that decide the outputs.
+
+        Those at their default are left out, since a later transformers may know more of them.
+        """
+        defaults = {} if self.config.has_no_defaults_at_init else type(self.config)().to_dict()
+        found = {
+            key: value
+            for key, value in self.config.to_dict().items()
+            if not _INERT.fullmatch(key) and value != defaults.get(key)
+        }
+        if self.rope.get("rope_type") == "default":
+            found.pop("max_position_embeddings", None)
+        return json.loads(json.dumps(found, default=str))
+
+    def lengths(self, asked: DataConfig) -> Lengths:
+        pack_tokens = asked.pack_tokens or max(4096, asked.max_length or 0)
+        max_length = asked.max_length or min(pack_tokens, self.longest_document)
+        if max_length > min(pack_tokens, self.max_positions):
+            raise UserError(
+                f"data.max_length={max_length} exceeds data.pack_tokens={pack_tokens} or the "
+                f"target's {self.max_positions} positions."
+            )
+        return Lengths(pack_tokens, max_length)
+
+    def encoder(self, asked: DataConfig, max_length: int) -> Encoder:
+        encoder = Encoder(
+            self.tokenizer,
+            self.stop_tokens,
+            asked.thinking,
+            max_length,
+            self.config.vocab_size,
+            asked.template_args,
+        )
+        for key in encoder.template.idle_settings():
+            log.warning("%s has no effect on the prompts of this chat template", key)
+        return encoder
+
+    @contextlib.contextmanager
+    def handling(self) -> Iterator[None]:
+        """Turns what an unforeseen kind of model raises into an error of one line."""
+        try:
+            yield
+        except (UserError, OSError):
+            raise
+        except Exception as error:
+            if "out of memory" in str(error).lower():
+                raise
+            raise UserError(
+                f"Cannot handle {self.name}, a model of type {self.model_type}: "
+                f"{type(error).__name__}: {first_line(error).rstrip('.')}. docs/targets.md lists "
+                "the families that work."
+            ) from error
 
 
 @contextlib.contextmanager
@@ -91,12 +169,13 @@ def read_target(name: str, trust_remote_code: bool) -> TargetInfo:
     text = config.get_text_config(decoder=True)
     if config.is_encoder_decoder or not getattr(text, "num_hidden_layers", 0) > 1:
         raise UserError(f"target.model: {name} is not a decoder-only model of two or more layers.")
+    tokenizer.chat_template = tokenizer.chat_template or _processors_template(name)
     if not tokenizer.chat_template:
         raise UserError(f"target.model: {name} has no chat template. Give its instruct version.")
     try:
-        generation = transformers.GenerationConfig.from_pretrained(name)
+        generation, outer = transformers.GenerationConfig.from_pretrained(name), None
     except OSError:
-        generation = text
+        generation, outer = text, getattr(config, "eos_token_id", None)
     stops = {tokenizer.eos_token_id, *_listed(getattr(generation, "eos_token_id", None))}
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     loader = transformers.AutoModelForCausalLM
@@ -107,10 +186,21 @@ def read_target(name: str, trust_remote_code: bool) -> TargetInfo:
         trust_remote_code=trust_remote_code,
         config=text,
         tokenizer=tokenizer,
-        stop_tokens=frozenset(stops - {None}),
+        stop_tokens=frozenset({*stops, *_listed(outer)} - {None}),
+        model_type=config.model_type,
+        wrapper_stops=frozenset(set(_listed(outer)) - stops - {None}),
         loader=loader,
         quantization=_dequantizing(name, config, text),
     )
+
+
+def _processors_template(name: str) -> Any:
+    """Some models keep their template only where their image processor looks for it."""
+    try:
+        path = transformers.utils.cached_file(name, "chat_template.json")
+    except OSError:
+        return None
+    return read_json(Path(path)).get("chat_template")
 
 
 def _dequantizing(name: str, *configs: Any) -> Any:

@@ -67,7 +67,8 @@ class Target:
             raise UserError(
                 f"{info.name} does not fit on GPUs {list(gpus)}. Raise target.gpus_per_replica."
             )
-        return cls(model, info)
+        with info.handling():
+            return cls(model, info)
 
     @property
     def spread(self) -> bool:
@@ -79,6 +80,21 @@ class Target:
         flat = [weight.detach().flatten() for _, weight in sorted(self.model.named_parameters())]
         samples = [x[:: max(1, len(x) // 64)].to(torch.bfloat16).to(self.device) for x in flat]
         return hashlib.sha256(torch.cat(samples).float().cpu().numpy().tobytes()).hexdigest()
+
+    @functools.cached_property
+    def checksum(self) -> int:
+        """Of every weight and stored buffer, in bf16, where `fingerprint` takes samples."""
+        tensors = {(x.device, x.data_ptr()): x for x in self.model.state_dict().values()}
+        total = 0
+        for tensor in tensors.values():
+            for part in tensor.flatten().split(1 << 24):
+                total += int(part.to(torch.bfloat16).view(torch.int16).sum(dtype=torch.int64))
+        return total
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that decides its outputs."""
+        return [self.fingerprint, self.checksum, self.info.behaviour, str(self.dtype)]
 
     @torch.no_grad()
     def tap(

@@ -16,9 +16,11 @@ def count_weights(info: TargetInfo, layers: int) -> tuple[int, int]:
             )
     except Exception as error:  # transformers raises many kinds
         raise load_error(info.name, error) from None
-    used = getattr(info.config, "num_experts_per_tok", 1) / (info.experts or 1)
+    with info.handling():
+        used = (getattr(info.config, "num_experts_per_tok", None) or 1) / (info.experts or 1)
+        stack = Target(model, info).layers
     met = sum(
         weight.numel() * (used if ".experts." in name else 1)
-        for name, weight in Target(model, info).layers[:layers].named_parameters()
+        for name, weight in stack[:layers].named_parameters()
     )
     return sum(weight.numel() for weight in model.parameters()), round(met)

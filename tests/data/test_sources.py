@@ -8,8 +8,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from dflash_jax.data import readers, rows
-from dflash_jax.data.chats import example_of
+from dflash_jax.data import json_rows, rows
+from dflash_jax.data.chats import Forms
 from dflash_jax.data.sources import find_data
 from dflash_jax.errors import UserError
 from tests.commands import invoke, refusal, train
@@ -49,7 +49,7 @@ def clean(tmp_path):
 
 @pytest.mark.parametrize("way", STORED)
 def test_containers(tmp_path, clean, monkeypatch, way):
-    monkeypatch.setattr(readers, "_STRETCH", 200)
+    monkeypatch.setattr(json_rows, "_STRETCH", 200)
     (tmp_path / "data").write_bytes(STORED[way])
     np.testing.assert_array_equal(prepare(tmp_path / "data").tokens, clean)
 
@@ -136,7 +136,7 @@ PLAIN = chat("Q\n\nI", "A")["messages"]
     ],
 )
 def test_forms_of_a_chat(row, messages):
-    assert example_of(row).messages == messages
+    assert Forms().example_of(row).messages == messages
 
 
 def test_forms_of_a_tool_call():
@@ -153,7 +153,7 @@ def test_forms_of_a_tool_call():
     ]
     calls = [{"type": "function", "function": function}]
     assert (
-        example_of(turns).messages
+        Forms().example_of(turns).messages
         == [{"role": "assistant", "content": "", "tool_calls": calls}] * 3
     )
 

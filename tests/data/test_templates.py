@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 import transformers
 
-from dflash_jax.data.chats import Chat, example_of
+from dflash_jax.data.chats import Chat, Forms
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.rows import BadRow
 from tests.tiny_models import TEMPLATE, chat, make_tokenizer
@@ -57,7 +57,7 @@ def encoder_of(name, thinking=None):
 def turns(encoder, row):
     """Each supervised stretch, with all the text before it."""
     found = []
-    for tokens, mask in encoder.documents(example_of(row))[0]:
+    for tokens, mask in encoder.documents(Forms().example_of(row))[0]:
         for stretch in re.finditer(b"\1+", mask.tobytes()):
             parts = tokens[: stretch.start()], tokens[stretch.start() : stretch.end()]
             found.append(tuple(encoder.decode(part.tolist()) for part in parts))
@@ -160,7 +160,7 @@ def test_reasoning_inside_the_content_gives_the_same_tokens(name):
 
 
 def test_a_template_that_drops_earlier_reasoning_gives_a_document_for_each_turn():
-    row = example_of(reasoning("Q1", "A1", "Q2", "A2"))
+    row = Forms().example_of(reasoning("Q1", "A1", "Q2", "A2"))
     assert [len(encoder_of(name).documents(row)[0]) for name in ("qwen3", "qwen2_5")] == [2, 1]
 
 
@@ -177,5 +177,5 @@ def test_sentencepiece_adds_no_space_before_an_answer():
     core.add_special_tokens(symbols[:2])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE)
     row = chat("Q1", "A1", "Q2", "A2")
-    [(tokens, _)], _ = Encoder(tokenizer, [0], None, 99, 99).documents(example_of(row))
+    [(tokens, _)], _ = Encoder(tokenizer, [0], None, 99, 99).documents(Forms().example_of(row))
     assert tokens.tolist() == tokenizer.apply_chat_template(row["messages"])["input_ids"][:-1]

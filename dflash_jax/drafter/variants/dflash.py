@@ -26,7 +26,6 @@ class Unwrapped(nnx.Module):
 class DFlash:
     name: ClassVar[str] = "dflash"
     architectures: ClassVar[tuple[str, ...]] = ("DFlashDraftModel",)  # the first is written
-    engines: ClassVar[tuple[str, ...]] = ("vLLM", "SGLang", "dflash")
     method: ClassVar[str] = "dflash"  # the engines' name for its decoding
     block_size: ClassVar[int] = 16
     recipe: ClassVar[dict[str, Any]] = {}  # loss keys whose default is the kind's own

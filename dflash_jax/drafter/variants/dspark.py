@@ -36,7 +36,6 @@ class ConfidenceHead(nnx.Module):
 class DSpark(DFlash):
     name = "dspark"
     architectures = ("Qwen3DSparkModel", "DSparkDraftModel")
-    engines = ("vLLM", "SGLang")
     method = "dspark"
     block_size = 7
     # 0.9·‖p - q‖₁ is 1.8 times the total variation.

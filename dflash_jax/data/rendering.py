@@ -1,0 +1,104 @@
+"""Rendering a chat template, in whichever way it wants its messages."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from dflash_jax.data.messages import Message, quoted_arguments
+from dflash_jax.data.rows import BadRow
+from dflash_jax.errors import UserError, first_line
+
+Dialect = Callable[[Message], Message]
+
+
+def _as_given(message: Message) -> Message:
+    return message
+
+
+def _null_beside_calls(message: Message) -> Message:
+    return message | {"content": None} if message.get("tool_calls") else message
+
+
+def _content_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+# The ways in which templates want a message. The first that renders all of it is used.
+DIALECTS: tuple[Dialect, ...] = (
+    _as_given,
+    quoted_arguments,
+    _null_beside_calls,
+    lambda message: _null_beside_calls(quoted_arguments(message)),
+    _content_parts,
+)
+
+
+def reserved_names(tokenizer: Any) -> set[str]:
+    """Names that would steer transformers or replace the chat, rather than reach the template."""
+    own = inspect.signature(tokenizer.apply_chat_template).parameters
+    return {*own, "messages", "conversations", "with_nulls"} - {"documents"}
+
+
+def with_switch(variables: Mapping[str, Any], thinking: bool | None) -> dict[str, Any]:
+    """DeepSeek's templates have another name for the switch."""
+    switch = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+    return {**variables, **switch}
+
+
+def switch_of(variables: Mapping[str, Any]) -> bool | None:
+    values = (variables.get(name) for name in ("enable_thinking", "thinking"))
+    return next((value for value in values if isinstance(value, bool)), None)
+
+
+def merged(run: Mapping[str, Any], row: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A row's own variables win, under either name of the switch."""
+    return with_switch(run, switch_of(row or {})) | dict(row or {})
+
+
+def run_variables(thinking: bool | None, arguments: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The template's variables that `data.thinking` and `data.template_args` stand for."""
+    if thinking is not None and switch_of(arguments or {}) not in (None, thinking):
+        raise UserError("data.thinking and data.template_args disagree. Set only data.thinking.")
+    return merged(with_switch({}, thinking), arguments)
+
+
+class Renderer:
+    def __init__(
+        self,
+        tokenizer: Any,
+        variables: Mapping[str, Any],
+        tools: list[Any] | None = None,
+        dialect: Dialect = _as_given,
+    ) -> None:
+        self._tokenizer, self._variables = tokenizer, variables
+        self._tools, self._dialect = tools, dialect
+
+    def prompt(self, messages: Sequence[Message]) -> str:
+        """What serving would give the model after these messages."""
+        return self._render(messages, generation_prompt=True)
+
+    def history(self, messages: Sequence[Message]) -> str:
+        return self._render(messages, generation_prompt=False)
+
+    def _render(self, given: Sequence[Message], generation_prompt: bool) -> str:
+        messages, variables = [self._dialect(_aliased(m)) for m in given], dict(self._variables)
+        try:
+            if any(message["content"] is None for message in messages):
+                # transformers drops a message's nulls, but some templates show calls only by one.
+                own = self._tokenizer.get_chat_template(tools=self._tools)
+                variables["chat_template"] = "{% set messages = with_nulls %}\n" + own
+                variables["with_nulls"] = messages
+            return self._tokenizer.apply_chat_template(
+                messages,
+                self._tools,
+                add_generation_prompt=generation_prompt,
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # a template is a program and may raise anything
+            raise BadRow("template", f"the template rejects it: {first_line(error)}") from None
+
+
+def _aliased(message: Message) -> Message:
+    reasoning = message.get("reasoning_content")
+    return message | {"reasoning": reasoning, "thinking": reasoning} if reasoning else message

@@ -1,0 +1,98 @@
+"""Which engines can serve a drafter with its target, and the commands that do.
+
+This is read from the sources of vLLM 0.35 and SGLang 1.0.
+"""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from dflash_jax.drafter.spec import DrafterSpec
+
+# An engine needs a target that hands out its layers' states. By the target's `model_type`:
+_BOTH = """llama llama4_text mistral ministral3 phi3 qwen3 qwen3_moe qwen3_next qwen3_vl
+    qwen3_vl_moe qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text gemma4 gemma4_text
+    gemma4_unified gpt_oss deepseek_v2 deepseek_v3 deepseek_v32 glm_moe_dsa nemotron_h
+    mimo_v2_flash laguna muse_glimmer"""
+_VLLM = """qwen2 qwen2_moe qwen2_5_vl llama4 mistral3 gemma glm granite granitemoe minimax_m2 olmo
+    olmo2 olmo3 olmoe phi smollm3 seed_oss apertus cohere2_moe deepseek_v4 kimi_linear"""
+_SGLANG = "lfm2 lfm2_moe lfm2_vl glm4_moe_lite"
+_NEITHER = """gemma2 gemma3 gemma3_text gemma3n gemma3n_text mixtral cohere cohere2 glm4 glm4_moe
+    exaone4 granitemoehybrid falcon_h1 gpt2 opt"""
+_SGLANG_WITH_DSPARK = "deepseek_v4", "kimi_linear"
+
+
+class Serving(NamedTuple):
+    engines: list[str]  # of vLLM and SGLang
+    caveats: list[str]  # why either is left out, and what else a user should know
+
+
+def serving(spec: DrafterSpec, model_type: str | None) -> Serving:
+    obstacles = {
+        "vLLM": _vllm_obstacle(spec, model_type),
+        "SGLang": _sglang_obstacle(spec, model_type),
+    }
+    engines = [engine for engine, obstacle in obstacles.items() if not obstacle]
+    caveats = [f"{engine} {obstacle}." for engine, obstacle in obstacles.items() if obstacle]
+    if not engines:
+        caveats.insert(0, "No engine is known to serve this drafter.")
+    if model_type in _NEITHER.split():
+        caveats.append("vLLM's --model-impl transformers may do.")
+    if model_type and model_type not in f"{_BOTH} {_VLLM} {_SGLANG} {_NEITHER}".split():
+        caveats.append(
+            f"Neither vLLM nor SGLang is known to serve a drafter for a {model_type} target."
+        )
+    if spec.causal is None and any(spec.windows):
+        caveats.append("llama.cpp cannot serve a mix of causal and bidirectional layers.")
+    return Serving(engines, caveats)
+
+
+def _vllm_obstacle(spec: DrafterSpec, model_type: str | None) -> str | None:
+    if model_type in f"{_SGLANG} {_NEITHER}".split():
+        return f"does not give a drafter the layers of a {model_type} target"
+    if spec.embedding_scale != 1 and spec.variant.name == "dflash2":
+        return "would scale this drafter's embeddings twice"
+    return None
+
+
+def _sglang_obstacle(spec: DrafterSpec, model_type: str | None) -> str | None:
+    is_dspark = spec.variant.name == "dspark"
+    if model_type in f"{_VLLM} {_NEITHER}".split() and not (
+        is_dspark and model_type in _SGLANG_WITH_DSPARK
+    ):
+        return f"does not give a drafter the layers of a {model_type} target"
+    if spec.vocabulary.tokens:
+        return "does not serve a reduced vocabulary"
+    if model_type == "muse_glimmer" and spec.variant.name != "dflash2":
+        return f"taps a muse_glimmer target one layer early for {spec.variant.name}"
+    # It applies the target's own factor for DSpark, and none for the other kinds.
+    if spec.scaling_target and is_dspark == (spec.embedding_scale == 1):
+        return "would scale the embeddings otherwise than this drafter was trained with"
+    return None
+
+
+def serving_commands(
+    spec: DrafterSpec, notes: Mapping[str, Any], target: str, folder: str
+) -> dict[str, str]:
+    """A shell command for each engine that can serve the drafter. `notes` are the export's."""
+    method = spec.variant.method
+    options = {"method": method, "model": folder, "num_speculative_tokens": spec.drafted}
+    sglang = {
+        "--model-path": target,
+        "--speculative-algorithm": method.upper(),
+        "--speculative-draft-model-path": folder,
+        "--speculative-num-draft-tokens": str(spec.drafted + 1),
+    }
+    words = {
+        "vLLM": ["vllm", "serve", target, "--speculative-config", json.dumps(options)],
+        "SGLang": ["sglang", "serve", *(word for flag in sglang.items() for word in flag)],
+    }
+    remote = ["--trust-remote-code"] if notes.get("trust_remote_code") is True else []
+    engines = serving(spec, model_type_of(notes)).engines
+    return {engine: shlex.join(words[engine] + remote) for engine in engines}
+
+
+def model_type_of(notes: Mapping[str, Any]) -> str | None:
+    found = notes.get("target_model_type")
+    return found if isinstance(found, str) and found.replace("-", "_").isidentifier() else None
