@@ -23,7 +23,7 @@ from typing import Any
 import dflash_jax
 from dflash_jax.cli import terminal
 from dflash_jax.evaluation.acceptance import Acceptance
-from dflash_jax.run import launch, trainer
+from dflash_jax.run import inputs, trainer
 from dflash_jax.run.resolve import ResolvedRun
 from dflash_jax.run.trainer import Trainer
 from dflash_jax.target.cache import FeatureCache
@@ -34,11 +34,11 @@ _STEPS = 1_000_000  # the schedule's resolution; no run gets there
 def shared(function: Any, folder: Path) -> Any:
     """`function` with its own folder in `folder`, so that recipes share tokens and answers."""
 
-    def call(own: Path, *args: Any) -> Any:
+    def call(own: Path, *args: Any, **options: Any) -> Any:
         with (folder / f"{own.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             own.symlink_to(folder / own.name)
-            return function(folder / own.name, *args)
+            return function(folder / own.name, *args, **options)
 
     return call
 
@@ -99,7 +99,7 @@ def main() -> None:
     folder = args.folder.absolute()
     out = folder / "runs" / f"{args.name}-{os.getpid()}"
     out.mkdir(parents=True)
-    launch.open_store = shared(launch.open_store, folder)
+    inputs.open_store = shared(inputs.open_store, folder)
     trainer.cached_answers = shared(trainer.cached_answers, folder)
     charged = time_the_cache(folder)
 

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import sys
+import threading
 
 import pytest
 
@@ -106,3 +107,16 @@ def own(tiny):
         "data.eval_tokens": 16,
         "optim.lr": 0.03,
     }
+
+
+@pytest.fixture
+def server(monkeypatch):
+    from dflash_jax.generation import server as client
+    from tests.mock_server import KEY, Server
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setattr(client, "FIRST_WAIT", 0.01)
+    with Server() as running:
+        threading.Thread(target=running.serve_forever, args=[0.01]).start()
+        yield running
+        running.shutdown()

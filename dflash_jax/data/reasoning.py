@@ -30,13 +30,16 @@ class Markup(NamedTuple):
         return prompt.rstrip().endswith(self.opener.strip())
 
     def closed_by(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.closer.strip())
+        """A closer of several tags opens a new message, as every prompt does anyway."""
+        closer = self.closer.strip()
+        return bool(re.fullmatch(TAG, closer)) and prompt.rstrip().endswith(closer)
 
     def before(self, prompt: str) -> str:
         """The prompt without the block that it opens, or without an empty one."""
-        for tag in (self.closer.strip(), self.opener.strip()):
-            if prompt.rstrip().endswith(tag):
-                prompt = prompt.rstrip().removesuffix(tag)
+        if self.closed_by(prompt):
+            prompt = prompt.rstrip().removesuffix(self.closer.strip())
+        if self.opened_by(prompt):
+            prompt = prompt.rstrip().removesuffix(self.opener.strip())
         return prompt
 
     def after(self, answer: str) -> str:
@@ -63,7 +66,20 @@ def learn_markup(tokenizer: Any, variables: Mapping[str, Any]) -> Markup | None:
                 if markup := _markup_of(render, message):
                     return markup
     hinted = any(tag in str(tokenizer.chat_template) for tag in (THINK, UNTHINK))
-    return Markup(f"{THINK}\n", f"\n{UNTHINK}\n\n", shown=False) if hinted else None
+    if hinted:
+        return Markup(f"{THINK}\n", f"\n{UNTHINK}\n\n", shown=False)
+    with contextlib.suppress(BadRow):
+        return _empty_block(Renderer(tokenizer, with_switch(variables, False)), answer)
+    return None
+
+
+def _empty_block(render: Renderer, answer: Message) -> Markup | None:
+    """A block that the prompt opens and closes to rule reasoning out, and history never shows."""
+    header = render.history([QUESTION, answer]).partition(WORDS)[0]
+    block = re.fullmatch(
+        rf"((?:{TAG})\w*\s*)((?:{TAG})\s*)", render.prompt([QUESTION]).removeprefix(header)
+    )
+    return Markup(block[1], f"\n{block[2]}", shown=False) if block else None
 
 
 def _markup_of(render: Renderer, message: Message) -> Markup | None:

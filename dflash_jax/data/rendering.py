@@ -16,7 +16,7 @@ def _as_given(message: Message) -> Message:
 
 
 def _null_beside_calls(message: Message) -> Message:
-    return message | {"content": None} if message.get("tool_calls") else message
+    return message | {"content": message["content"] or None} if "tool_calls" in message else message
 
 
 def _content_parts(message: Message) -> Message:

@@ -176,6 +176,9 @@ class Template:
                 return answer
         # The template's history has no reasoning block, or another one than its prompt starts.
         header = markup.before(opening) if markup else opening
+        if not whole.startswith(header.rstrip()):  # or it joins the answer to an earlier one
+            opening, whole = render.prompt([QUESTION]), render.history([QUESTION, message])
+            header = markup.before(opening) if markup else opening
         if not whole.startswith(header.rstrip()):
             raise BadRow("template", "the template's answer does not continue its prompt")
         words = whole[len(header) :] if whole.startswith(header) else whole[len(header.rstrip()) :]

@@ -89,7 +89,9 @@ class TargetInfo:
 
         Those at their default are left out, since a later transformers may know more of them.
         """
-        defaults = {} if self.config.has_no_defaults_at_init else type(self.config)().to_dict()
+        defaults = {}
+        with contextlib.suppress(TypeError, ValueError):  # not every class has a default for all
+            defaults = type(self.config)().to_dict()
         found = {
             key: value
             for key, value in self.config.to_dict().items()

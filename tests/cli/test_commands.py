@@ -248,7 +248,7 @@ def test_the_training_notebook_runs_and_learns(monkeypatch, tmp_path):
 
 
 def test_the_docs_python_examples_run_and_restoring_needs_no_torch(trained, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (DOCS / "formats.md").read_text(), re.S)
+    examples = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(), re.S)
     run = shutil.copytree(trained[0], tmp_path / "runs" / "quickstart")
     (run / "checkpoints" / "20").rename(run / "checkpoints" / "1000")
     plain, *others = sorted(examples, key=lambda example: "dflash_jax" in example)

@@ -78,6 +78,15 @@ def served(messages, thinking):
     )
 
 
+def knows_reasoning(name):
+    return bool(
+        re.search(
+            r"think>|\[THINK|thought|analysis<|to=self|content_thinking",
+            (FOLDER / f"{name}.jinja").read_text(),
+        )
+    )
+
+
 TEXT = [name for name in ALL if not name.startswith(("idefics", "llava", "smolvlm"))]
 
 
@@ -98,7 +107,8 @@ def test_every_answer_is_trained_once_behind_the_prompt_that_serving_builds(name
                 since_question = (prompt + answer).rpartition(f"Q{n}")[2]
                 assert since_question.count("<think>") <= since_question.count("</think>") <= 1
                 if thinking and "thinking" in row["messages"][1]:
-                    assert re.findall(r"[RA]\d", answer) == [f"R{n}", f"A{n}"]
+                    expected = [f"R{n}"] * knows_reasoning(name) + [f"A{n}"]
+                    assert re.findall(r"[RA]\d", answer) == expected
 
 
 def test_a_tool_call_is_trained_or_its_row_refused_but_never_dropped():

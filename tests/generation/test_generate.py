@@ -1,5 +1,3 @@
-import http.server
-import json
 import subprocess
 import sys
 import threading
@@ -9,79 +7,10 @@ import pytest
 import torch
 import transformers
 
-from dflash_jax.generation import server as client
 from tests.commands import arguments, invoke, refusal, train
 from tests.data.test_templates import CALL, WITH_TOOLS
+from tests.mock_server import KEY, asked, words, written
 from tests.tiny_models import chat, make_tokenizer, write_rows
-
-KEY = "sk-very-secret"
-
-
-class Server(http.server.ThreadingHTTPServer):
-    """Answers with the history that it was given, unless `fault(body)` gives a status."""
-
-    request_queue_size = 64
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.bodies, self.fault, self.extra = [], lambda body: None, {}
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.bodies.append(body | {"path": self.path, "key": self.headers["Authorization"]})
-        said = "/".join(message["content"] for message in body["messages"])
-        message = {
-            "role": "assistant",
-            "content": f"<{said}>",
-            "reasoning": "hm",
-            **self.server.extra,
-        }
-        reply = {
-            "choices": [
-                {"message": message, "finish_reason": "length" if "long" in said else "stop"}
-            ]
-        }
-        status = self.server.fault(body)
-        self.send_response(status or 200)
-        self.end_headers()
-        self.wfile.write(
-            json.dumps({"error": self.headers["Authorization"]} if status else reply).encode()
-        )
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(client, "FIRST_WAIT", 0.01)
-    with Server() as running:
-        threading.Thread(target=running.serve_forever, args=[0.01]).start()
-        yield running
-        running.shutdown()
-
-
-def words(server, folder, rows=None):
-    data = write_rows(folder / "in.jsonl", rows) if rows else folder / "in.jsonl"
-    url = f"http://127.0.0.1:{server.server_port}/v1"
-    return [
-        "generate",
-        "--target",
-        "served",
-        "--data",
-        data,
-        "--out",
-        folder / "out.jsonl",
-        "--server",
-        url,
-    ]
-
-
-def written(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def test_each_turn_is_answered_behind_the_new_history(server, tmp_path):
@@ -208,3 +137,81 @@ def test_in_process_it_writes_the_targets_own_answers(tiny, tmp_path):
             )
     output = train(tiny, tmp_path / "run", changes | {"data.path": out}).stdout
     assert len(rows) == 12 and "data: 100% of" in output and "warning" not in output
+
+
+@pytest.mark.parametrize("bad", ["0", "2", "4"])
+@pytest.mark.parametrize("concurrency", [1, 8])
+def test_a_row_that_always_fails_is_skipped_and_asked_again_later(
+    server, tmp_path, bad, concurrency
+):
+    server.fault = lambda body: 500 if body["messages"][0]["content"] == bad else None
+    given = *words(server, tmp_path, [chat(f"{n}") for n in range(5)]), "generate.retries=1"
+    result = invoke(*given, f"generate.concurrency={concurrency}")
+    assert result.exit_code == 0 and f"in.jsonl:{int(bad) + 1}: skipped" in result.stdout
+    assert len(written(tmp_path / "out.jsonl")) == 4 and len(asked(server)) == 5
+    server.fault = lambda body: None
+    assert "wrote 5 of 5" in invoke(*given).stdout and asked(server) == [bad]
+    assert [row["source_row"] for row in written(tmp_path / "out.jsonl")] == [1, 2, 3, 4, 5]
+
+
+def test_answers_that_came_before_the_server_went_down_are_kept(server, tmp_path):
+    server.fault = lambda body: 503 if len(server.bodies) > 6 else None
+    given = *words(server, tmp_path, [chat(f"{n}") for n in range(40)]), "generate.retries=0"
+    assert "The same command resumes" in refusal(*given, "generate.concurrency=1")
+    assert len(written(tmp_path / "out.jsonl")) == 6 and len(asked(server)) < 12
+
+
+def test_only_mended_and_added_rows_are_asked_for(server, tmp_path):
+    invoke(*words(server, tmp_path, map(chat, "abc")))
+    asked(server)
+    invoke(*words(server, tmp_path, map(chat, "Bcad")))
+    assert asked(server) == ["B", "d"]
+    answers = [row["messages"][1]["content"] for row in written(tmp_path / "out.jsonl")]
+    assert answers == ["<B>", "<c>", "<a>", "<d>"]
+    assert [row["messages"][0]["content"] for row in written(tmp_path / "out.jsonl.stale")] == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason", "tries"),
+    [
+        ({"content": None}, "empty_answer", 1),
+        ({"content": " \n"}, "empty_answer", 1),
+        ({"finish_reason": "content_filter"}, "broken_answer", 1),
+        ({"finish_reason": "repetition"}, "broken_answer", 1),
+        ({"finish_reason": "abort"}, "server_error", 3),
+    ],
+)
+def test_no_broken_answer_is_stored(server, tmp_path, fields, reason, tries):
+    server.odd = {"b": fields}
+    given = *words(server, tmp_path, map(chat, "ab")), "generate.retries=2"
+    assert f"in.jsonl:2: skipped ({reason})" in invoke(*given, "generate.concurrency=1").stdout
+    assert len(written(tmp_path / "out.jsonl")) == 1
+    assert sum(body["messages"][0]["content"] == "b" for body in server.bodies) == tries
+
+
+def test_a_later_turn_that_is_refused_has_the_servers_reason_and_is_asked_again(server, tmp_path):
+    server.fault = lambda body: 400 if len(body["messages"]) > 1 else None
+    given = words(server, tmp_path, [{"turns": ["a", "b"]}])
+    assert (
+        "in.jsonl:1: ends early (refused): the server answers status 400" in invoke(*given).stdout
+    )
+    server.fault, server.bodies = lambda body: None, []
+    invoke(*given)
+    [row] = written(tmp_path / "out.jsonl")
+    assert len(server.bodies) == 1 and row["messages"][3]["content"] == "<a/<a>/b>"
+
+
+def test_requests_leave_nothing_to_the_servers_defaults(server, tmp_path):
+    def requests(name, *settings):
+        (tmp_path / name).mkdir()
+        server.bodies = []
+        invoke(*words(server, tmp_path / name, [{"turns": ["a", "b"]}] * 3), *settings)
+        return server.bodies
+
+    neutral = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+    greedy = requests("greedy", "data.template_args={effort: low}")[0]
+    assert neutral.items() <= greedy.items() and greedy["chat_template_kwargs"] == {"effort": "low"}
+    runs = [requests(f"{n}", "generate.temperature=1", f"train.seed={n // 2}") for n in range(3)]
+    assert (neutral | {"top_p": 1, "top_k": -1}).items() <= runs[0][0].items()
+    first, again, other = ({body["seed"] for body in bodies} for bodies in runs)
+    assert len(first) == 6 and first == again and not first & other

@@ -33,7 +33,7 @@ def test_it_learns_and_reports(finished):
     assert [step for step, _ in losses] == list(range(1, 31))
     assert losses[-1][1] < 0.6 * losses[0][1]
     assert result.stdout == (out / "train.log").read_text()
-    assert re.search(r"^step=30 loss=\S+ accept=\S+ tok/s=[\d,]+ ", result.stdout, re.M)
+    assert re.search(r"^step=30 loss=\S+ train_match=\S+ tok/s=[\d,]+ ", result.stdout, re.M)
     assert "attention=xla" in result.stdout and "\x1b" not in result.stdout
     assert result.stdout.splitlines()[-1].startswith("held-out acceptance length: 1.")
     assert [step for step, _ in metrics(out, "eval_accept_length")] == [0, 10, 20, 30]

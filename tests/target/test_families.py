@@ -47,12 +47,9 @@ def test_the_step_gets_the_models_own_states_and_learns(tiny, tmp_path, monkeypa
     second = slice(*np.flatnonzero(pack.positions == 0)[1:3])
     with torch.no_grad():
         own = model(torch.tensor(pack.tokens[None, second]).long(), output_hidden_states=True)
-        embedded = model.get_input_embeddings()(torch.arange(264))
     assert_close(features[second], torch.cat([own.hidden_states[n][0] for n in (3, 4)], -1), 1e-4)
     spec, _, target_rows = read_export(tmp_path / "run" / "export")
-    assert (spec.embedding_scale != 1) == bool(target_rows) == ("gemma" in kind)
-    if target_rows:
-        assert_close(target_rows["embed_tokens.weight"], embedded, 1e-6)
+    assert spec.embedding_scale == 1 and not target_rows
 
 
 def quantize(folder, options, convert):

@@ -1,0 +1,70 @@
+"""A mock of an OpenAI-compatible server, on loopback."""
+
+import http.server
+import json
+
+from tests.tiny_models import write_rows
+
+KEY = "sk-very-secret"
+
+
+class Server(http.server.ThreadingHTTPServer):
+    """Answers with the history that it was given, unless `fault(body)` gives a status."""
+
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.bodies, self.fault, self.extra = [], lambda body: None, {}
+        self.odd = {}  # fields of the answer, by the text that it is for
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.bodies.append(body | {"path": self.path, "key": self.headers["Authorization"]})
+        said = "/".join(message["content"] for message in body["messages"])
+        message = {
+            "role": "assistant",
+            "content": f"<{said}>",
+            "reasoning": "hm",
+            **self.server.extra,
+            **self.server.odd.get(said, {}),
+        }
+        reason = message.pop("finish_reason", "length" if "long" in said else "stop")
+        reply = {"choices": [{"message": message, "finish_reason": reason}]}
+        status = self.server.fault(body)
+        self.send_response(status or 200)
+        self.end_headers()
+        self.wfile.write(
+            json.dumps({"error": self.headers["Authorization"]} if status else reply).encode()
+        )
+
+    def log_message(self, *_):
+        pass
+
+
+def words(server, folder, rows=None):
+    data = write_rows(folder / "in.jsonl", rows) if rows else folder / "in.jsonl"
+    url = f"http://127.0.0.1:{server.server_port}/v1"
+    return [
+        "generate",
+        "--target",
+        "served",
+        "--data",
+        data,
+        "--out",
+        folder / "out.jsonl",
+        "--server",
+        url,
+    ]
+
+
+def written(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def asked(server):
+    """The first messages of the requests since the last call, without probes of the server."""
+    bodies, server.bodies = server.bodies, []
+    return sorted({body["messages"][0]["content"] for body in bodies if body["max_tokens"] > 1})
