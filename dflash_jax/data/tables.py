@@ -75,7 +75,8 @@ def separated_rows(file: IO[str], path: Path, opening: list[str]) -> Iterator[Ro
     try:
         for cells in reader:
             place, at = f"{path}:{at}", start + reader.line_num + 1
-            if any(cell.strip() for cell in cells) and [c.strip() for c in cells] != names:
+            stripped = [cell.strip() for cell in cells]
+            if any(stripped) and stripped not in (names, ["```"]):  # as a pasted table ends
                 yield _separated_row(place, names, cells, separator)
     except csv.Error as error:
         raise UserError(

@@ -41,8 +41,8 @@ class _Probe:
         states = [own[tap + 1][0].to(target.device) for tap in taps]
         if any(state.shape != (self._length, target.embedding.shape[1]) for state in states):
             raise UserError(
-                f"The layers of {target.info.name} pass on more than one residual stream, and a "
-                "drafter reads one. Choose another target."
+                f"The layers of {target.info.name} pass on more than one residual stream, or one "
+                "of another width than its embedding. Choose another target."
             )
         self._features = torch.stack(states, dim=1)
         self._tolerance = 1e-3 if target.dtype == torch.float32 else 5e-2

@@ -51,6 +51,7 @@ def test_any_table_that_a_csv_writer_saves_reads_back(tmp_path, seed):
     [
         "sep=;\nprompt;response\nQ, then;A\n",
         'Exported chats,,\n\nprompt,response,\n"Q, then",A,\n,,\n',
+        '```csv\nprompt,response\n"Q, then",A\n```\n',
         ',prompt,response\n0,"Q, then",A',
         'prompt, response\r"Q, then", A\r',
         'messages\n"[{""role"": ""user"", ""content"": ""Q, then""}, '

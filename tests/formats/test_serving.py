@@ -96,7 +96,9 @@ def test_a_mask_embedding_beside_the_weights_is_refused(tmp_path):
 
 def test_guessed_taps_are_named(tmp_path):
     folder = released(
-        tmp_path / "theirs", SPEC, lambda c: c["dflash_config"].pop("target_layer_ids")
+        tmp_path / "theirs",
+        spec_with(target_depth=12),
+        lambda c: c["dflash_config"].pop("target_layer_ids"),
     )
     output = invoke("export", folder, tmp_path / "ours").stdout
     taps = list(read_export(tmp_path / "ours").spec.target_layers)

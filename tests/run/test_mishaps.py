@@ -50,7 +50,8 @@ def test_a_new_export_replaces_only_its_own_files_and_goes_through_links(tiny, r
     (run / "export").rename(tmp_path / "elsewhere")
     (run / "export").symlink_to(tmp_path / "elsewhere")
     (run / "export" / "NOTES.txt").write_text("mine")
-    train(tiny, run, TEN | {"train.steps": 12, "data.eval_prompts": 0})
+    other_prompts = {"data.eval_path": write_rows(tmp_path / "p.jsonl", [chat("new?")])}
+    train(tiny, run, TEN | other_prompts | {"train.steps": 12})
     notes = json.loads((tmp_path / "elsewhere" / "config.json").read_text())["dflash_jax"]
     assert notes["step"] == 12 and (run / "export").is_symlink()
     assert (run / "export" / "NOTES.txt").read_text() == "mine"

@@ -43,7 +43,7 @@ def test_a_target_with_several_residual_streams_gets_one_line(tiny, tmp_path):
     shape = {"num_key_value_heads": 1, "n_routed_experts": 4, "o_groups": 2, **ranks, **EXPERTS}
     target = save_target(tmp_path / "model", "deepseek_v4", **shape)
     line = refusal("train", *arguments(tiny, tmp_path / "run", {"target.model": target}))
-    assert "deepseek_v4" in line
+    assert "more than one residual stream" in line
 
 
 def test_a_stop_token_that_only_the_vision_wrapper_names_counts(tmp_path):

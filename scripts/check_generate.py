@@ -1,0 +1,161 @@
+"""Run `generate` against a real vLLM on loopback: tools, reasoning, and a prompt that is too long.
+
+    scripts/setup_vllm.sh .venv-vllm
+    python scripts/check_generate.py --python .venv-vllm/bin/python
+
+No small pretrained model reasons or calls tools reliably. So this first teaches a tiny Qwen3, with
+Qwen3's own template, a few chats by heart. What vLLM's parsers make of them must come back whole.
+"""
+
+import argparse
+import contextlib
+import importlib.resources
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx
+import tokenizers
+import torch
+import transformers
+
+import dflash_jax
+
+CONTEXT = 1024
+_PLACE = {"type": "object", "properties": {"place": {"type": "string"}}}
+_CALL = {"name": "weather", "arguments": {"place": "Oslo"}}
+
+
+def said(role: str, content: str, **fields: Any) -> dict[str, Any]:
+    return {"role": role, "content": content, **fields}
+
+
+CHATS: list[dict[str, Any]] = [
+    {
+        "messages": [
+            said("user", "2 + 2?"),
+            said("assistant", "Four.", reasoning_content="Add them up."),
+            said("user", "Twice that?"),
+            said("assistant", "Eight.", reasoning_content="Double it."),
+        ]
+    },
+    {
+        "tools": [{"type": "function", "function": {"name": "weather", "parameters": _PLACE}}],
+        "messages": [
+            said("user", "Rain in Oslo?"),
+            said(
+                "assistant",
+                "",
+                reasoning_content="Look it up.",
+                tool_calls=[{"id": "c1", "type": "function", "function": _CALL}],
+            ),
+            said("tool", "dry", tool_call_id="c1"),
+            said("assistant", "No, it is dry.", reasoning_content="It says dry."),
+        ],
+    },
+]
+
+
+def make_tokenizer() -> Any:
+    specials = ["<|im_end|>", "<|im_start|>"]
+    symbols = [*specials, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({s: n for n, s in enumerate(symbols)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(specials)
+    core.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    template = (importlib.resources.files("trl") / "chat_templates" / "qwen3.jinja").read_text()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=specials[0], chat_template=template
+    )
+
+
+def teach_target(folder: Path) -> None:
+    tokenizer = make_tokenizer()
+    torch.manual_seed(0)
+    shape = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    widths = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "vocab_size": 320}
+    model = transformers.Qwen3ForCausalLM(
+        transformers.Qwen3Config(**shape, **widths, eos_token_id=0)
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    texts = [
+        tokenizer.apply_chat_template(chat["messages"][:end], chat.get("tools"))["input_ids"]
+        for chat in CHATS
+        for end in (2, 4)
+    ]
+    for _ in range(250):
+        for tokens in (torch.tensor([text]) for text in texts):
+            model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def serving(python: str, target: Path) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        *(python, "-m", "vllm.entrypoints.openai.api_server", "--model", str(target)),
+        *("--host", "127.0.0.1", "--port", str(port)),
+        *("--dtype", "float32", "--enforce-eager", "--max-model-len", str(CONTEXT)),
+        *("--reasoning-parser", "qwen3", "--tool-call-parser", "hermes"),
+        "--enable-auto-tool-choice",
+    ]
+    local = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
+    with subprocess.Popen(command, env=os.environ | local) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(httpx.HTTPError):
+                    httpx.get(f"http://127.0.0.1:{port}/health").raise_for_status()
+                    break
+                time.sleep(1)
+            else:
+                raise SystemExit("vLLM did not start")
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.terminate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--python", required=True, help="that of vLLM's environment")
+    python = parser.parse_args().python
+    with tempfile.TemporaryDirectory() as name:
+        target, out = Path(name) / "target", Path(name) / "chats.jsonl"
+        teach_target(target)
+        rows: list[Any] = [{"prompt": "far too long " * CONTEXT}]
+        for chat in CHATS:
+            blank = {"content": "old", "reasoning_content": ""}
+            turns = [m | blank if m["role"] == "assistant" else m for m in chat["messages"]]
+            rows.append(chat | {"messages": turns})
+        with serving(python, target) as url:
+            settings = {"generate.server": url, "generate.max_new_tokens": 100}
+            result = dflash_jax.generate_chats(target, rows, out, settings)
+            settings = {"generate.server": url, "generate.max_new_tokens": 6}
+            cut = dflash_jax.generate_chats(target, ["2 + 2?"], out.with_stem("cut"), settings)
+
+        assert (result.rows, result.skipped) == (2, 1), result
+        for line, chat in zip(out.read_text().splitlines(), CHATS, strict=True):
+            print(line)
+            assert json.loads(line)["messages"][1]["reasoning_content"].strip()
+            ours, taught = (
+                dflash_jax.prepare_data(target, [row], show=2).documents
+                for row in (json.loads(line), chat)
+            )
+            assert ours == taught, (ours, taught)
+        [document] = dflash_jax.prepare_data(target, cut, show=1).documents
+        assert document.pieces[-1] == ("<think>\nAdd", True), document
+    print("vLLM's answers give the tokens that the target was taught")
+
+
+if __name__ == "__main__":
+    main()
