@@ -141,7 +141,7 @@ def main() -> None:
             settings = {"generate.server": url, "generate.max_new_tokens": 100}
             result = dflash_jax.generate_chats(target, rows, out, settings)
             settings = {"generate.server": url, "generate.max_new_tokens": 6}
-            cut = dflash_jax.generate_chats(target, ["2 + 2?"], out.with_stem("cut"), settings)
+            cut = dflash_jax.generate_chats(target, CHATS[:1], out.with_stem("cut"), settings)
 
         assert (result.rows, result.skipped) == (2, 1), result
         for line, chat in zip(out.read_text().splitlines(), CHATS, strict=True):
