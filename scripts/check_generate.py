@@ -10,8 +10,10 @@ Qwen3's own template, a few chats by heart. What vLLM's parsers make of them mus
 import argparse
 import contextlib
 import importlib.resources
+import itertools
 import json
 import os
+import random
 import socket
 import subprocess
 import tempfile
@@ -29,6 +31,7 @@ import dflash_jax
 
 CONTEXT = 1024
 _PLACE = {"type": "object", "properties": {"place": {"type": "string"}}}
+_WEATHER = {"name": "weather", "description": "Today's.", "parameters": _PLACE}
 _CALL = {"name": "weather", "arguments": {"place": "Oslo"}}
 
 
@@ -46,7 +49,7 @@ CHATS: list[dict[str, Any]] = [
         ]
     },
     {
-        "tools": [{"type": "function", "function": {"name": "weather", "parameters": _PLACE}}],
+        "tools": [{"type": "function", "function": _WEATHER}],
         "messages": [
             said("user", "Rain in Oslo?"),
             said(
@@ -85,14 +88,15 @@ def teach_target(folder: Path) -> None:
         transformers.Qwen3Config(**shape, **widths, eos_token_id=0)
     )
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    texts = [
-        tokenizer.apply_chat_template(chat["messages"][:end], chat.get("tools"))["input_ids"]
-        for chat in CHATS
-        for end in (2, 4)
-    ]
+    lengths = random.Random(0)
     for _ in range(250):
-        for tokens in (torch.tensor([text]) for text in texts):
-            model(tokens, labels=tokens).loss.backward()
+        for chat, end in itertools.product(CHATS, (2, 4)):
+            # A server may add keys to a tool, so the model must not count on its length.
+            tools = [t | {"x": "x" * lengths.randrange(40)} for t in chat.get("tools", ())] or None
+            text = tokenizer.apply_chat_template(chat["messages"][:end], tools)["input_ids"]
+            tokens = torch.tensor([text])
+            labels = tokens.masked_fill(torch.arange(len(text)) < len(text) - 100, -100)
+            model(tokens, labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)
@@ -143,9 +147,9 @@ def main() -> None:
             settings = {"generate.server": url, "generate.max_new_tokens": 6}
             cut = dflash_jax.generate_chats(target, CHATS[:1], out.with_stem("cut"), settings)
 
+        print(out.read_text())
         assert (result.rows, result.skipped) == (2, 1), result
         for line, chat in zip(out.read_text().splitlines(), CHATS, strict=True):
-            print(line)
             assert json.loads(line)["messages"][1]["reasoning_content"].strip()
             ours, taught = (
                 dflash_jax.prepare_data(target, [row], show=2).documents

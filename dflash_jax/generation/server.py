@@ -187,7 +187,12 @@ class Server:
         if reason not in _ENDED:
             raise BadRow("broken_answer", f"the server ended it for {str(reason)[:40]}")
         reply |= {"content": reply.get("content") or "", "finish_reason": reason}
-        return messages_of([reply], unused=set())[-1]
+        message = messages_of([reply], unused=set())[-1]
+        if reasoning := message.get("reasoning_content"):
+            # Its parser may leave the line ends around the tags, which a template adds again.
+            message["reasoning_content"] = reasoning.strip("\n")
+            message["content"] = message["content"].lstrip("\n")
+        return message
 
     def _post(self, body: dict[str, Any]) -> httpx.Response:
         try:

@@ -42,9 +42,8 @@ class Batches:
         self._launched = 0
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "batches")
         self._queue: collections.deque[concurrent.futures.Future[Delivery]] = collections.deque()
-        for _ in range(
-            1 + -(-len(sources) // run.packs_per_step)
-        ):  # enough to occupy every replica
+        self.ahead = 1 + -(-len(sources) // run.packs_per_step)  # steps, to occupy every replica
+        for _ in range(self.ahead):
             self._order_next()
 
     def _order_next(self) -> None:

@@ -44,11 +44,14 @@ class Meter:
         """Time spent on evaluation or saving, which is not training."""
         self._since += seconds
 
-    def add(self, metrics: Metrics, packs: list[Pack]) -> None:
+    def add(self, metrics: Metrics, packs: list[Pack], is_typical: bool) -> None:
+        """The last steps are not typical: they run faster, with no features left to make."""
         self._steps.append(metrics)
         tokens = sum(pack.used for pack in packs)
         flops = sum(pack_flops(self._plan, p.used, p.positions[p.supervised]) for p in packs)
-        self._window.append(_Work(time.perf_counter() - self._since, self.waited, tokens, flops))
+        work = _Work(time.perf_counter() - self._since, self.waited, tokens, flops)
+        if is_typical or not self._window:
+            self._window.append(work)
         self.restart()
         broken = bool(metrics.anchors > 0 and not metrics.applied)
         self.skipped += broken

@@ -213,7 +213,8 @@ class Trainer:
         if self._in_flight is None:
             return
         (step, metrics, delivery), self._in_flight = self._in_flight, None
-        self.meter.add(jax.device_get(metrics), delivery.packs)
+        target_is_done = step + self.batches.ahead >= self.run.steps
+        self.meter.add(jax.device_get(metrics), delivery.packs, is_typical=not target_is_done)
         self.watchdog.beat()
         if step == self.first_step:
             now = time.monotonic()

@@ -189,6 +189,13 @@ def test_no_broken_answer_is_stored(server, tmp_path, fields, reason, tries):
     assert sum(body["messages"][0]["content"] == "b" for body in server.bodies) == tries
 
 
+def test_the_line_ends_that_vllm_leaves_around_reasoning_are_not_doubled(server, tmp_path):
+    server.odd = {"a": {"reasoning": "\nR\n", "content": "\n\nA\n"}}
+    invoke(*words(server, tmp_path, [chat("a")]))
+    answer = written(tmp_path / "out.jsonl")[0]["messages"][1]
+    assert (answer["reasoning_content"], answer["content"]) == ("R", "A\n")
+
+
 def test_a_later_turn_that_is_refused_has_the_servers_reason_and_is_asked_again(server, tmp_path):
     server.fault = lambda body: 400 if len(body["messages"]) > 1 else None
     given = words(server, tmp_path, [{"turns": ["a", "b"]}])

@@ -100,4 +100,6 @@ def test_an_eval_that_reads_the_wrong_layer_would_show(tiny, answered, tmp_path,
 def test_generate(tiny, tmp_path):
     words = arguments(tiny, tmp_path, {"generate.max_new_tokens": 4, "generate.temperature": 1})
     output = invoke("generate", *words).stdout
-    assert "on GPUs [0]" in output and "wrote 60 of 60 rows" in output
+    rows = (tmp_path / "generated.jsonl").read_bytes().count(b"\n")
+    # A random model sometimes stops at once, and an empty answer is not stored.
+    assert "on GPUs [0]" in output and rows + output.count("skipped (empty_answer)") == 60
