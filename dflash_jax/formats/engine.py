@@ -18,7 +18,6 @@ from dflash_jax.formats.card import model_card
 from dflash_jax.formats.engine_config import config_of, spec_of
 
 FORMAT_VERSION = 1
-FILES = {"config.json", "model.safetensors", "README.md"}
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 MASK_EMBEDDING = "mask_embedding.pt"  # engines put it in the place of the mask token's row
 
