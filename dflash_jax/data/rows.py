@@ -1,5 +1,6 @@
 """One row of data, and the limits on it."""
 
+import collections
 import json
 from typing import Any, NamedTuple
 
@@ -36,6 +37,10 @@ class Row(NamedTuple):
         except UnicodeEncodeError:
             raise BadRow("bad_encoding", "not valid text; save the file as UTF-8") from None
         except json.JSONDecodeError as error:
+            # Python's versions differ in how deep they go before they give up.
+            marks = collections.Counter(self.text[: error.pos])
+            if marks["["] + marks["{"] - marks["]"] - marks["}"] > MAX_DEPTH:
+                raise _too_deep() from None
             raise BadRow("broken_json", f"{error.msg} at column {error.colno}") from None
         except ValueError:
             raise BadRow("broken_json", "a number is too long") from None

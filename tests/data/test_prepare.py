@@ -51,6 +51,7 @@ def test_bad_rows_are_counted_and_shown(path, caplog):
     ("line", "reason"),
     [
         (b"[" * 9000, "too_deep"),
+        (b"[" * 200, "too_deep"),
         (b"[" * 101 + b"]" * 101, "too_deep"),
         (b'{"input_ids": [1, 264], "loss_mask": [1, 1]}', "bad_tokens"),
         (b'{"input_ids": [1, 2]}', "bad_tokens"),
