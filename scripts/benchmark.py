@@ -39,6 +39,7 @@ from dflash_jax.training.step import Batch, compile_step, prepare_frozen
 KINDS = {
     "attention": "attention",
     "matrix products": "nvjet|gemm|cutlass|xmma",
+    "symmetric products": "symmetric",
     "optimizer": "select_fusion",
     "other": "",
 }

@@ -73,8 +73,11 @@ def main() -> None:
     parser.add_argument("shape", choices=TARGETS)
     parser.add_argument("--rows", type=int, default=2048)
     parser.add_argument("--decoder", choices=["best", "stock"], default="best")
+    parser.add_argument("--fp8", action="store_true", help="as target.precision=fp8")
     args = parser.parse_args()
     target, dice, chosen = random_target(args.shape), random.Random(0), []
+    if args.fp8:
+        target.use_fp8()
     choose = StockDecoder if args.decoder == "stock" else in_process.choose_decoder
 
     def noting(*arguments: Any) -> Any:

@@ -49,6 +49,9 @@ class TargetConfig(_Section, frozen=True):
     dtype: Unset[Choice[Literal["fp32", "bf16"]]] = _key(
         None, "The target's precision. Default: bf16 on a GPU, fp32 on a CPU."
     )
+    precision: Unset[Choice[Literal["fp8"]]] = _key(
+        None, "fp8 runs the products of its layers in fp8. Default: target.dtype."
+    )
     trust_remote_code: Switch = _key(False, "Run Python code that comes with the model.")
     compile: Unset[Switch] = _key(
         None, "Run the target as compiled layers in a CUDA graph. Default: where that works."

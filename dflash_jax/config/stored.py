@@ -20,6 +20,7 @@ _BEFORE_THE_KEY = {"loss.vocabulary": "all", "data.answers": "keep"}
 _PACKAGES = ("jax", "flax", "optax", "orbax-checkpoint", "torch", "transformers")
 _RECIPE_SECTIONS = "drafter.", "loss.", "optim."
 _RECIPE_KEYS = {
+    "target.precision",
     "data.thinking",
     "data.template_args",
     "data.max_length",

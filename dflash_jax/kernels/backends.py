@@ -36,9 +36,9 @@ class Chip:
 def load_kernels(name: str) -> Kernels:
     """Raises `ImportError` if the installed jax lacks what the back end is written in."""
     attention = importlib.import_module(f"dflash_jax.kernels.attention.{name}")
-    norm, loss, fp8 = (
+    norm, loss, fp8, symmetric = (
         importlib.import_module(f"dflash_jax.kernels.{folder}.{_OTHER_OPERATIONS[name]}")
-        for folder in ("norm", "loss", "fp8")
+        for folder in ("norm", "loss", "fp8", "symmetric")
     )
     return Kernels(
         name,
@@ -48,6 +48,7 @@ def load_kernels(name: str) -> Kernels:
         numerators=loss.numerators,
         quantize=fp8.quantize,
         quantize_results=fp8.quantize_results,
+        symmetric_product=symmetric.symmetric_product,
     )
 
 

@@ -18,3 +18,4 @@ class Kernels:
     numerators: Callable[..., Any] = dataclasses.field(repr=False)  # loss/
     quantize: Callable[..., Any] = dataclasses.field(repr=False)  # fp8/
     quantize_results: Callable[..., Any] = dataclasses.field(repr=False)  # fp8/
+    symmetric_product: Callable[..., Array] = dataclasses.field(repr=False)  # symmetric/

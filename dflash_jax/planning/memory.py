@@ -19,6 +19,7 @@ class TargetSize:
     item_bytes: int
     has_experts: bool = False
     compiled: bool | None = None  # target.compile
+    fp8_weights: int = 0  # those that target.precision=fp8 keeps in one byte
 
 
 def drafter_bytes(plan: StepPlan, devices: int) -> dict[str, float]:
@@ -74,4 +75,4 @@ def jax_share(plan: StepPlan, devices: int, replicas: int, memory: float) -> flo
 def target_bytes(plan: StepPlan, target: TargetSize) -> float:
     """One replica: its weights, its features twice, and one layer's activations."""
     per_token = 2 * plan.feature_width + 16 * plan.spec.hidden_size
-    return target.item_bytes * (target.weights + plan.tokens * per_token)
+    return target.item_bytes * (target.weights + plan.tokens * per_token) - target.fp8_weights

@@ -11,6 +11,7 @@ from dflash_jax.training.plan import StepPlan
 # compiled dense target.
 _DRAFTER_SHARE = {"bf16": 0.63, "fp8": 0.48, "fp32": 0.05}  # fp32 is a guess
 _TARGET_SHARE = 0.56
+_FP8_TARGET_SPEED = 1.45  # of that in bf16
 _EAGER_SPEED = 0.58  # of a compiled target's, as measured for the hybrid
 _MUON_SHARE = 0.64
 _OPTIMIZER_BYTES = 28  # moved per weight
@@ -59,5 +60,6 @@ def eager_reason(target: TargetSize, card: Card, gpus: int) -> str | None:
 def target_seconds(plan: StepPlan, target: TargetSize, card: Card, gpus: int) -> float:
     """One pack on one replica of so many GPUs."""
     share = _TARGET_SHARE if target.item_bytes == 2 else _DRAFTER_SHARE["fp32"]
+    share *= _FP8_TARGET_SPEED if target.fp8_weights else 1
     share *= _EAGER_SPEED if eager_reason(target, card, gpus) else 1
     return 2 * target.multiplied * plan.tokens / (card.flops * share * _narrowness(plan))

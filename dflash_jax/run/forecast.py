@@ -85,8 +85,9 @@ class _Forecast:
         self._per_replica = size = replica_size(config.target, self._info, self._card.memory)
         item = self._target.item_bytes
         replicas = max(len(config.target.gpus or range(self._gpus)) // size, 1)  # of the first host
-        plain = dataclasses.replace(self._decoding, shared_bytes=None, expert_bytes=None)
-        self._writing_rate = replicas * job.written_per_second(plain, self._card, size, item)
+        stored = 1 if self._info.in_fp8 else None
+        loaded = dataclasses.replace(self._decoding, shared_bytes=stored, expert_bytes=None)
+        self._writing_rate = replicas * job.written_per_second(loaded, self._card, size, item)
         self._data = self._survey(request, tokens, outline.tokens, scratch)
 
     def _survey(self, request: RunRequest, tokens: int | None, pack: int, scratch: Path) -> Survey:

@@ -54,7 +54,8 @@ class StepView:
         The target is loaded, and run on the CPU up to the block's anchor.
         """
         span, (spec, weights, _) = self._span(block), read_drafter(str(self._run.path))
-        target = Target.load(self._info, [], self._run.stored_config().target.dtype or "fp32")
+        info = dataclasses.replace(self._info, in_fp8=False)
+        target = Target.load(info, [], self._run.stored_config().target.dtype or "fp32")
         tokens, positions = self._pack.tokens[span], self._pack.positions[span]
         features = to_numpy(Bucketed(target, spec.target_layers)(tokens, positions))
         ids = [int(tokens[-1])] + [spec.mask_token_id] * (spec.block_size - 1)

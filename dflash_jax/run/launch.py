@@ -254,5 +254,6 @@ def _describe(run: ResolvedRun, counts: DataCounts, placement: Placement, by_clo
     log.info(
         f"devices: drafter on {devices} x {chip.name} in {plan.precision}, "
         f"attention={plan.kernels.name}; "
-        f"target on {where if placement.replicas else 'servers'} in {run.target_dtype}"
+        f"target on {where if placement.replicas else 'servers'} in "
+        f"{run.config.target.precision or run.target_dtype}"
     )

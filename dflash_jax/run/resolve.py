@@ -23,6 +23,7 @@ from dflash_jax.kernels.backends import Chip, choose_kernels
 from dflash_jax.kernels.loss.head import LogitTransform
 from dflash_jax.planning.arithmetic import optimizer_flops, pack_flops
 from dflash_jax.run.architecture import choose_mask_token, derive_spec, drafter_settings
+from dflash_jax.target.fp8 import lacking_fp8
 from dflash_jax.target.info import TargetInfo
 from dflash_jax.target.load import default_dtype
 from dflash_jax.training.optimizer import Optimizer, learning_rate
@@ -148,6 +149,8 @@ def outline_step(
             f"train.precision=fp8 needs a GPU of sm89 or later (Ada, Hopper, Blackwell), not "
             f"{hardware.chip.name}. Use train.precision={usual}."
         )
+    if target.in_fp8 and hardware.chip.capability < 8.9:
+        raise lacking_fp8(hardware.chip.name)
     plan = StepPlan(
         spec,
         packs=1,

@@ -99,7 +99,9 @@ def fastest(estimates: Iterable[Estimate]) -> Estimate | None:
 
 def target_size(asked: TargetConfig, info: TargetInfo, plan: StepPlan) -> TargetSize:
     weights, multiplied = count_weights(info, max(plan.taps) + 1)
-    return TargetSize(weights, multiplied, _item_bytes(asked), bool(info.experts), asked.compile)
+    narrow = count_weights(info, info.depth)[1] if info.in_fp8 else 0
+    item, has_experts = _item_bytes(asked), bool(info.experts)
+    return TargetSize(weights, multiplied, item, has_experts, asked.compile, narrow)
 
 
 def replica_size(asked: TargetConfig, info: TargetInfo, gpu_bytes: float) -> int:
@@ -108,7 +110,9 @@ def replica_size(asked: TargetConfig, info: TargetInfo, gpu_bytes: float) -> int
 
 
 def weight_bytes(asked: TargetConfig, info: TargetInfo) -> int:
-    return count_weights(info, 0)[0] * _item_bytes(asked)
+    """As they are loaded, before any is cast to fp8."""
+    weights, of_layers = count_weights(info, info.depth)
+    return weights * _item_bytes(asked) - of_layers * info.stays_in_fp8
 
 
 def _item_bytes(asked: TargetConfig) -> int:

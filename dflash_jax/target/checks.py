@@ -25,6 +25,8 @@ _LEAD = 64
 # products whose shapes change, and is far below one step of bf16, 4e-3.
 _LEAK_TOLERANCE = 5e-4
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+# In fp8 two right ways differ five to seven times as much as in bf16, by up to 0.055·√depth.
+_FP8_FACTOR = 4
 _FEW_FLIPS = 4  # layers, within which rounding leaves most tokens with their experts
 
 
@@ -36,7 +38,8 @@ def rounding(target: Target, taps: Tensor) -> Tensor:
     """The relative error that two right ways to compute these layers' states stay within."""
     # It adds up over the layers: by 0.012·√depth in a random 64-layer model in bf16.
     growth = 0.0 if target.dtype == torch.float32 else 0.4
-    return _TOLERANCES[target.dtype] * (growth * (taps + 1).sqrt()).clamp(min=1)
+    tolerance = _TOLERANCES[target.dtype] * (_FP8_FACTOR if target.in_fp8 else 1)
+    return tolerance * (growth * (taps + 1).sqrt()).clamp(min=1)
 
 
 class _Probe:

@@ -36,7 +36,7 @@ def delta_layers(model: torch.nn.Module) -> list[Any]:
 
 def uses_fla(layer: Any) -> bool:
     """Whether flash-linear-attention's kernels run the recurrence."""
-    weight = layer.out_proj.weight
+    weight = layer.conv1d.weight
     return _HAS_FLA and weight.is_cuda and weight.dtype == torch.bfloat16
 
 

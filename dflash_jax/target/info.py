@@ -47,6 +47,7 @@ class TargetInfo:
     wrapper_stops: frozenset[int] = frozenset()  # those stop tokens that only a wrapper names
     template: str | None = None  # `target.chat_template`, with a file's whole path
     adapter: adapters.Adapter | None = None  # to merge into its base
+    in_fp8: bool = False  # whether its layers' products are to run so
 
     @property
     def depth(self) -> int:
@@ -58,6 +59,11 @@ class TargetInfo:
         options = {"fp8": transformers.FineGrainedFP8Config, "mxfp4": transformers.Mxfp4Config}
         found = options.get(str(self.quantized.get("quant_method")))
         return found and found(dequantize=True)
+
+    @property
+    def stays_in_fp8(self) -> bool:
+        """Whether its weights are never expanded all at once, as merging an adapter needs."""
+        return self.in_fp8 and self.quantized.get("quant_method") == "fp8" and not self.adapter
 
     def require_loadable(self) -> None:
         if self.quantized and not self.quantization:
@@ -185,7 +191,24 @@ def target_of(asked: TargetConfig, with_tokenizer: bool = True) -> TargetInfo:
             f"target.servers need a whole model, and {info.name} is an adapter. Merge it, and "
             "serve and name the result."
         )
-    return info
+    if asked.precision:
+        _check_fp8(asked, info)
+    return dataclasses.replace(info, in_fp8=bool(asked.precision))
+
+
+def _check_fp8(asked: TargetConfig, info: TargetInfo) -> None:
+    if asked.servers:
+        raise UserError(
+            "target.precision=fp8 is for a target in this process. Unset it, and start "
+            "target.servers with --quantization fp8."
+        )
+    if asked.dtype == "fp32":
+        raise UserError("target.precision=fp8 goes with target.dtype=bf16. Unset one of the two.")
+    if info.experts:
+        raise UserError(
+            f"target.precision=fp8 does not cover experts, which are most of {info.name}. Unset "
+            "it, or have vLLM run the model in fp8 with target.servers."
+        )
 
 
 @quiet_transformers()

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dflash_jax.errors import UserError
 from dflash_jax.logs import log
-from dflash_jax.target import delta
+from dflash_jax.target import delta, fp8
 from dflash_jax.target.adapter import merged, without_adapter
 from dflash_jax.target.attention import PACKED
 from dflash_jax.target.info import USE_SERVERS, TargetInfo, load_error
@@ -28,6 +28,18 @@ def default_dtype(on_gpu: bool) -> str:
 def _checksum(tensor: Tensor) -> int:
     parts = tensor.flatten().split(1 << 24)
     return sum(int(x.to(torch.bfloat16).view(torch.int16).sum(dtype=torch.int64)) for x in parts)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().flatten()
+    return flat[:: max(1, len(flat) // 64)].to(torch.bfloat16, copy=True)
+
+
+class _Original(NamedTuple):
+    """What is kept of a weight that now lies in fp8, to know the model by."""
+
+    sample: Tensor
+    checksum: int
 
 
 def matrices_checksum(embedding: Tensor, head: Tensor) -> int:
@@ -47,18 +59,21 @@ class Target:
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
         self.decoder, self.layers = _find_layers(model, info)
         self.delta_layers = delta.delta_layers(self.layers)
+        self._originals: dict[str, _Original] = {}
 
     @classmethod
     def load(cls, info: TargetInfo, gpus: Sequence[int], dtype: str) -> "Target":
         """On the CPU if `gpus` is empty. Over several, the layers are shared out evenly."""
         info.require_loadable()
+        if info.in_fp8:
+            fp8.require_cards(gpus)
         where: dict[str, Any] = {"device_map": {"": gpus[0] if gpus else "cpu"}}
         if len(gpus) > 1:
             room = {gpu: int(0.9 * torch.cuda.mem_get_info(gpu)[0]) for gpu in gpus}
             where = {"device_map": "balanced", "max_memory": room}
         if getattr(info.config, "attn_logit_softcapping", None):
             where["attn_implementation"] = "eager"  # the default leaves out the cap
-        if info.quantization:
+        if info.quantization and not info.stays_in_fp8:
             where["quantization_config"] = info.quantization
             method = info.quantized["quant_method"]
             log.info(
@@ -93,7 +108,20 @@ class Target:
                 "or have vLLM run it with target.servers."
             )
         with info.handling():
-            return cls(merged(model, info.adapter) if info.adapter else model, info)
+            target = cls(merged(model, info.adapter) if info.adapter else model, info)
+            if info.in_fp8:
+                target.use_fp8()
+        return target
+
+    def use_fp8(self) -> None:
+        """One matrix at a time, so that an FP8 checkpoint never takes more than its own memory."""
+        for name, weight in fp8.convert(self.model, self.layers, self.dtype):
+            self._originals[name] = _Original(_sample(weight), _checksum(weight))
+        log.info("target: %d matrices multiply in fp8", len(self._originals))
+
+    @property
+    def in_fp8(self) -> bool:
+        return bool(self._originals)
 
     @property
     def spread(self) -> bool:
@@ -101,16 +129,21 @@ class Target:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Knows the model by a sample of every tensor, wherever it lies and in either precision."""
-        flat = [weight.detach().flatten() for _, weight in sorted(self.model.named_parameters())]
-        samples = [x[:: max(1, len(x) // 64)].to(torch.bfloat16).to(self.device) for x in flat]
-        return hashlib.sha256(torch.cat(samples).float().cpu().numpy().tobytes()).hexdigest()
+        """Knows the model by a sample of every tensor, wherever it lies and in any precision."""
+        samples = [
+            self._originals[name].sample if name in self._originals else _sample(weight)
+            for name, weight in sorted(self.model.named_parameters())
+        ]
+        joined = torch.cat([sample.to(self.device) for sample in samples])
+        return hashlib.sha256(joined.float().cpu().numpy().tobytes()).hexdigest()
 
     @functools.cached_property
     def checksum(self) -> int:
         """Of every weight and stored buffer, in bf16, where `fingerprint` takes samples."""
-        tensors = {(x.device, x.data_ptr()): x for x in self.model.state_dict().values()}
-        return sum(map(_checksum, tensors.values()))
+        plain = (x for name, x in self.model.state_dict().items() if name not in self._originals)
+        tensors = {(x.device, x.data_ptr()): x for x in plain}
+        converted = sum(original.checksum for original in self._originals.values())
+        return converted + sum(map(_checksum, tensors.values()))
 
     @functools.cached_property
     def matrices_checksum(self) -> int:
@@ -119,7 +152,8 @@ class Target:
     @property
     def identity(self) -> list[Any]:
         """All that decides its outputs."""
-        return [self.fingerprint, self.checksum, self.info.behaviour, str(self.dtype)]
+        precision = "fp8" if self.in_fp8 else str(self.dtype)
+        return [self.fingerprint, self.checksum, self.info.behaviour, precision]
 
     @torch.no_grad()
     def tap(

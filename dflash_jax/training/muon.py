@@ -13,41 +13,65 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from dflash_jax.drafter.weights import Weights
+from dflash_jax.kernels.interface import Kernels
 from dflash_jax.kernels.products import einsum
 from dflash_jax.training.sharding import AXIS, pad_rows
 
 _MOMENTUM = 0.95
 _ADAMW_RMS = 0.2
-_ITERATIONS = 5
 _POLYNOMIAL = 3.4445, -4.7750, 2.0315  # takes singular values in (0, 1] to about 1
+# Its five rounds, in two stretches. Rounding gives a Gram matrix small negative eigenvalues, which
+# each round multiplies by 12, so the matrix is formed anew in between.
+_STRETCHES = 2, 3
 
 
-def orthogonalize(x: Float[Array, "n rows columns"]) -> Float[Array, "n rows columns"]:
-    """Newton-Schulz iteration. Rows of zeros stay zeros and change nothing."""
+def orthogonalize(
+    x: Float[Array, "n rows columns"], kernels: Kernels
+) -> Float[Array, "n rows columns"]:
+    """Newton-Schulz iteration, in float16 for bfloat16 input, since all values lie near 1."""
     if x.shape[1] > x.shape[2]:
-        return orthogonalize(x.swapaxes(1, 2)).swapaxes(1, 2)
+        return orthogonalize(x.swapaxes(1, 2), kernels).swapaxes(1, 2)
     norm = jnp.linalg.norm(x.astype(jnp.float32), axis=(1, 2), keepdims=True)
-    a, b, c = _POLYNOMIAL
-
-    def iterate(_: int, x: Array) -> Array:
-        gram = einsum("nik,njk->nij", x, x)
-        return a * x + einsum("nij,njk->nik", b * gram + c * einsum("nij,njk->nik", gram, gram), x)
-
-    start = (x / jnp.maximum(norm, 1e-20)).astype(x.dtype)
-    return lax.fori_loop(0, _ITERATIONS, iterate, start, unroll=True)
+    dtype = jnp.float16 if x.dtype == jnp.bfloat16 else x.dtype
+    unit = (x / jnp.maximum(norm, 1e-20)).astype(dtype)
+    for rounds in _STRETCHES:
+        factor = _factor_of_rounds(kernels.symmetric_product(unit, unit), rounds, kernels)
+        unit = einsum("nij,njk->nik", factor, unit)
+    return unit.astype(x.dtype)
 
 
-def directions(gradients: Weights, momenta: Weights, whole: Weights) -> tuple[Weights, Weights]:
+def _factor_of_rounds(
+    gram: Float[Array, "n rows rows"], rounds: int, kernels: Kernels
+) -> Float[Array, "n rows rows"]:
+    """What so many rounds multiply X by, from R = X·Xᵀ alone.
+
+    A round multiplies X by Z = a·I + b·R + c·R², and so takes R to Z·R·Z. All these matrices are
+    polynomials in R: they are symmetric, and commute.
+    """
+    times = kernels.symmetric_product
+    factor = step = times(gram, gram, _POLYNOMIAL)
+    for _ in range(rounds - 1):
+        gram = times(times(step, gram), step)
+        step = times(gram, gram, _POLYNOMIAL)
+        factor = times(step, factor)
+    return factor
+
+
+def directions(
+    gradients: Weights, momenta: Weights, whole: Weights, kernels: Kernels
+) -> tuple[Weights, Weights]:
     """This device's rows of each update, and its new momenta. Runs inside `shard_map`."""
     momenta = {name: _MOMENTUM * momenta[name] + g for name, g in gradients.items()}
-    alike = collections.defaultdict(list)
+    alike, devices = collections.defaultdict(list), lax.axis_size(AXIS)
     for name in gradients:
         alike[whole[name].shape].append(name)
     updates: Weights = {}
     for shape, names in alike.items():
         ahead = [gradients[name] + _MOMENTUM * momenta[name] for name in names]
-        stack = pad_rows(jnp.stack(ahead).astype(whole[names[0]].dtype), lax.axis_size(AXIS))
-        stack = _trade(orthogonalize(_trade(stack, 0, 1)), 1, 0).astype(jnp.float32)
+        stack = pad_rows(jnp.stack(ahead).astype(whole[names[0]].dtype), devices)
+        own = orthogonalize(_trade(stack, 0, 1)[:, : shape[0]], kernels)
+        own = jnp.pad(own, ((0, 0), (0, -shape[0] % devices), (0, 0)))
+        stack = _trade(own, 1, 0).astype(jnp.float32)
         updates |= zip(names, stack * (_ADAMW_RMS * math.sqrt(max(shape))), strict=False)
     return updates, momenta
 
@@ -72,8 +96,12 @@ def _trade(x: Array, split: int, join: int) -> Array:
 
 
 def muon_flops(shapes: Iterable[tuple[int, ...]], devices: int) -> float:
-    """Of one step on each device. Matrices of a shape are shared out whole."""
+    """Of one step on each device. Matrices of a shape are shared out whole.
+
+    A symmetric product counts half.
+    """
+    squares = sum(4 * rounds - 3 for rounds in _STRETCHES)
     return sum(
-        -(-count // devices) * _ITERATIONS * min(s) ** 2 * (4.0 * max(s) + 2 * min(s))
+        -(-count // devices) * min(s) ** 2 * (3.0 * len(_STRETCHES) * max(s) + squares * min(s))
         for s, count in collections.Counter(shapes).items()
     )

@@ -10,6 +10,7 @@ import optax
 from jaxtyping import Array, Bool, Float
 
 from dflash_jax.drafter.weights import Weights, is_hidden_matrix
+from dflash_jax.kernels.interface import Kernels
 from dflash_jax.training import muon
 
 # A weight that Muon trains has its momentum in mu, and no nu.
@@ -36,6 +37,7 @@ class Optimizer:
         norm: Float[Array, ""],
         rate: Float[Array, ""],
         apply: Bool[Array, ""],
+        kernels: Kernels,
     ) -> tuple[Weights, Moments]:
         """The new masters and moments, or the old ones unless `apply`. Runs inside `shard_map`.
 
@@ -50,7 +52,7 @@ class Optimizer:
         directions, new = optax.scale_by_adam().update(
             by_adam, moments._replace(mu={name: mu[name] for name in nu})
         )
-        orthogonal, momenta = muon.directions(clipped, mu, weights)
+        orthogonal, momenta = muon.directions(clipped, mu, weights, kernels)
         directions, new = directions | orthogonal, new._replace(mu=new.mu | momenta)
         moved = {
             name: w - rate * (directions[name] + (self.weight_decay if w.ndim == 2 else 0.0) * w)

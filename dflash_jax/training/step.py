@@ -108,7 +108,7 @@ def _step(
     norm = jnp.sqrt(squares)
     apply = (anchors > 0) & jnp.isfinite(loss) & jnp.isfinite(norm)
     masters, moments = plan.optimizer.update(
-        state.weights, state.masters, state.moments, gradients, norm, rate, apply
+        state.weights, state.masters, state.moments, gradients, norm, rate, apply, plan.kernels
     )
     weights = {
         name: sharding.all_gather(masters[name].astype(w.dtype), len(w))

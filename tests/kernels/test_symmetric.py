@@ -1,0 +1,60 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from dflash_jax.kernels.backends import load_kernels
+from dflash_jax.training.muon import orthogonalize
+from tests.numeric import assert_close
+
+QUADRATIC = 3.0, -4.0, 2.0
+
+
+@pytest.fixture
+def size(kernels, monkeypatch):
+    """The least that the kernel takes, which is lowered for the interpreter."""
+    if kernels.name != "xla":
+        monkeypatch.setattr("dflash_jax.kernels.symmetric.triton.LEAST_ROWS", 512)
+    return 512
+
+
+def test_products_equal_numpys(kernels, size):
+    x = (np.random.default_rng(0).normal(size=(2, size, 192)) / 14).astype(np.float16)
+    gram = np.asarray(kernels.symmetric_product(x, x))
+    assert_close(gram, x.astype(float) @ x.astype(float).mT, 1e-3)
+    wide, (a, b, c) = gram.astype(float), QUADRATIC
+    step = np.asarray(kernels.symmetric_product(gram, gram, QUADRATIC))
+    assert_close(step, a * np.eye(size) + b * wide + c * wide @ wide, 1e-3)
+    assert_close(kernels.symmetric_product(step, gram), step.astype(float) @ wide, 2e-3)
+
+
+def by_singular_values(x):
+    """Muon's definition, in float64."""
+    left, values, right = np.linalg.svd(x.astype(float), full_matrices=False)
+    values /= np.linalg.norm(values)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    return left * values @ right
+
+
+def with_spectrum(values, rows, columns, dense=True):
+    random = np.random.default_rng(0)
+    left, right = (
+        np.linalg.qr(random.normal(size=(n, len(values))))[0] if dense else np.eye(n, len(values))
+        for n in (rows, columns)
+    )
+    return (left * values @ right.T).astype(jnp.bfloat16)
+
+
+def test_orthogonalizing_in_half_precision_follows_float64(kernels, size):
+    x = with_spectrum(1 / np.arange(1, size + 1), size + 128, size)
+    assert_close(orthogonalize(jnp.asarray(x[None]), kernels)[0], by_singular_values(x), 0.02)
+
+
+@pytest.mark.parametrize("dense", [True, False], ids=["dense", "diagonal"])
+@pytest.mark.parametrize("decay", [0, 0.5, 2, 30], ids=["flat", "slow", "steep", "rank 1"])
+def test_no_spectrum_makes_the_iteration_diverge(decay, dense):
+    scales = np.array([1e-15, 1, 1e15])[:, None, None].astype(jnp.bfloat16)
+    x = scales * with_spectrum(np.arange(1, 65.0) ** -decay, 64, 160, dense)
+    found = np.asarray(orthogonalize(jnp.asarray(x), load_kernels("xla")), float)
+    largest = np.linalg.norm(found, 2, axis=(1, 2))
+    assert ((largest > 0.67) & (largest < 1.25)).all()  # exactly, they lie within 0.68 and 1.21
