@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import logging
 import os
 import signal
@@ -29,7 +30,7 @@ def running(logs_to_stderr: bool = False) -> Iterator[None]:
     """Show log lines, and turn what the user can fix into one line and exit status 1."""
     _console.stderr = logs_to_stderr
     try:
-        with _showing_logs(), frontend.using(_Terminal()):
+        with _collecting_seldom(), _showing_logs(), frontend.using(_Terminal()):
             yield
     except (UserError, OSError) as error:
         _print_error(str(error))
@@ -67,6 +68,17 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.ERROR:  # the command line itself reports the error that ends it
             _console.print(self.format(record))
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Importing and compiling make millions of lasting objects, which Python would keep walking."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 @contextlib.contextmanager

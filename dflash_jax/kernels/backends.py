@@ -13,7 +13,7 @@ from dflash_jax.errors import UserError, first_line
 from dflash_jax.kernels.attention import Attention
 from dflash_jax.kernels.interface import Kernels
 
-# Fastest first. Beside its own attention, each takes the other operations from these files.
+# Fastest first. Each has its own attention and symmetric product, and the rest from these files.
 _OTHER_OPERATIONS = {"hopper": "triton", "triton": "triton", "xla": "reference"}
 
 
@@ -36,9 +36,11 @@ class Chip:
 def load_kernels(name: str) -> Kernels:
     """Raises `ImportError` if the installed jax lacks what the back end is written in."""
     attention = importlib.import_module(f"dflash_jax.kernels.attention.{name}")
-    norm, loss, fp8, symmetric = (
+    own = "reference" if name == "xla" else name
+    symmetric = importlib.import_module(f"dflash_jax.kernels.symmetric.{own}")
+    norm, loss, fp8 = (
         importlib.import_module(f"dflash_jax.kernels.{folder}.{_OTHER_OPERATIONS[name]}")
-        for folder in ("norm", "loss", "fp8", "symmetric")
+        for folder in ("norm", "loss", "fp8")
     )
     return Kernels(
         name,

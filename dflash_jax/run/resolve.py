@@ -30,7 +30,7 @@ from dflash_jax.training.optimizer import Optimizer, learning_rate
 from dflash_jax.training.plan import StepPlan
 
 _ROWS = 128  # a product is fastest with a multiple of this
-_OPTIMIZER_SHARE = 0.25  # of the packs' arithmetic
+_OPTIMIZER_SHARE = 0.125  # of the packs' arithmetic
 _MOST_PACKS = 16  # to pay for the optimizer
 
 

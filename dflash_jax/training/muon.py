@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from dflash_jax.drafter.weights import Weights
 from dflash_jax.kernels.interface import Kernels
 from dflash_jax.kernels.products import einsum
+from dflash_jax.kernels.symmetric import is_tall
 from dflash_jax.training.sharding import AXIS, pad_rows
 
 _MOMENTUM = 0.95
@@ -29,21 +30,19 @@ def orthogonalize(
     x: Float[Array, "n rows columns"], kernels: Kernels
 ) -> Float[Array, "n rows columns"]:
     """Newton-Schulz iteration, in float16 for bfloat16 input, since all values lie near 1."""
-    if x.shape[1] > x.shape[2]:
-        return orthogonalize(x.swapaxes(1, 2), kernels).swapaxes(1, 2)
     norm = jnp.linalg.norm(x.astype(jnp.float32), axis=(1, 2), keepdims=True)
     dtype = jnp.float16 if x.dtype == jnp.bfloat16 else x.dtype
     unit = (x / jnp.maximum(norm, 1e-20)).astype(dtype)
     for rounds in _STRETCHES:
         factor = _factor_of_rounds(kernels.symmetric_product(unit, unit), rounds, kernels)
-        unit = einsum("nij,njk->nik", factor, unit)
+        unit = einsum("nij,njk->nik", *((unit, factor) if is_tall(x) else (factor, unit)))
     return unit.astype(x.dtype)
 
 
 def _factor_of_rounds(
-    gram: Float[Array, "n rows rows"], rounds: int, kernels: Kernels
-) -> Float[Array, "n rows rows"]:
-    """What so many rounds multiply X by, from R = X·Xᵀ alone.
+    gram: Float[Array, "n M M"], rounds: int, kernels: Kernels
+) -> Float[Array, "n M M"]:
+    """What so many rounds multiply X by, from its Gram matrix R alone.
 
     A round multiplies X by Z = a·I + b·R + c·R², and so takes R to Z·R·Z. All these matrices are
     polynomials in R: they are symmetric, and commute.

@@ -10,17 +10,17 @@ QUADRATIC = 3.0, -4.0, 2.0
 
 
 @pytest.fixture
-def size(kernels, monkeypatch):
-    """The least that the kernel takes, which is lowered for the interpreter."""
-    if kernels.name != "xla":
-        monkeypatch.setattr("dflash_jax.kernels.symmetric.triton.LEAST_ROWS", 512)
+def size(monkeypatch):
+    """Two of the widest tiles, which the kernels are made to take."""
+    monkeypatch.setattr("dflash_jax.kernels.symmetric.LEAST_SIZE", 512)
     return 512
 
 
 def test_products_equal_numpys(kernels, size):
-    x = (np.random.default_rng(0).normal(size=(2, size, 192)) / 14).astype(np.float16)
+    x = (np.random.default_rng(0).normal(size=(2, size, size + 64)) / 24).astype(np.float16)
     gram = np.asarray(kernels.symmetric_product(x, x))
     assert_close(gram, x.astype(float) @ x.astype(float).mT, 1e-3)
+    assert_close(kernels.symmetric_product(x.mT, x.mT), gram, 1e-3)
     wide, (a, b, c) = gram.astype(float), QUADRATIC
     step = np.asarray(kernels.symmetric_product(gram, gram, QUADRATIC))
     assert_close(step, a * np.eye(size) + b * wide + c * wide @ wide, 1e-3)

@@ -16,18 +16,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-import dflash_jax.kernels.attention.hopper.parts as parts
+from dflash_jax.kernels import mosaic
 from dflash_jax.kernels.attention import softmax
-from dflash_jax.kernels.attention.hopper.parts import (
-    KEYS,
-    MATRIX,
-    ROWS,
-    STAGES,
-    Ref,
-    div,
-    rem,
-    transposed,
-)
+from dflash_jax.kernels.attention.hopper.parts import KEYS, STAGES, hide
+from dflash_jax.kernels.mosaic import MATRIX, ROWS, Ref, div, rem, transposed
 from dflash_jax.kernels.ranges import KeyRanges, Visits, query_visits
 
 # A warpgroup at step i knows that the other has finished step i - 2, and so has read the score
@@ -82,7 +74,7 @@ def _kernel(scale: float, together: int, program: Array, warpgroup: Array, *refs
     kv_head = div(program, together * tiles) * together + rem(program, together)
     walk = _Walk(visits, tile, kv_head, queries.q.shape[1] // k_ref.shape[1])
 
-    pl.when(warpgroup == parts.LOADER)(lambda: _load(walk, queries, k_ref, v_ref, shared))
+    pl.when(warpgroup == mosaic.LOADER)(lambda: _load(walk, queries, k_ref, v_ref, shared))
     # Each computing warpgroup has its own copy of the code. With constant addresses in shared
     # memory the four accumulators fit in registers.
     for me in range(2):
@@ -92,7 +84,7 @@ def _kernel(scale: float, together: int, program: Array, warpgroup: Array, *refs
 
 
 def _load(walk: _Walk, queries: _Queries, k_ref: Ref, v_ref: Ref, shared: _Scratch) -> None:
-    plgpu.set_max_registers(parts.LOADER_REGISTERS, action="decrease")
+    plgpu.set_max_registers(mosaic.LOADER_REGISTERS, action="decrease")
     keys, half = pl.ds(walk.tile * KEYS, KEYS), shared.k.shape[-1]
     for side in range(2):
         source = k_ref.at[keys, walk.kv_head, pl.ds(side * half, half)]
@@ -119,7 +111,7 @@ def _compute(
     dk_ref: Ref,
     dv_ref: Ref,
 ) -> None:
-    plgpu.set_max_registers(parts.COMPUTE_REGISTERS, action="increase")
+    plgpu.set_max_registers(mosaic.COMPUTE_REGISTERS, action="increase")
     dtype, half, square = shared.k.dtype, shared.k.shape[-1], (ROWS, ROWS)
     mine, first_key = pl.ds(me * ROWS, ROWS), walk.tile * KEYS + me * ROWS
     unmasked, total = walk.steps(walk.visits.unmasked), walk.steps(walk.visits.total)
@@ -130,10 +122,10 @@ def _compute(
         q, d_out, *offsets = (ref.at[rem(i, STAGES)] for ref in shared.stages)
         # Offsets and mask enter as the accumulators' starting values, which saves registers.
         minus_lse, minus_delta = (
-            parts.spread(parts.load(ref, layout=MATRIX.reduce(0)), square, 1) for ref in offsets
+            mosaic.spread(mosaic.load(ref, layout=MATRIX.reduce(0)), square, 1) for ref in offsets
         )
         if masked:
-            minus_lse = parts.hide(minus_lse, ranges, walk.place(i)[0], first_key, key_axis=0)
+            minus_lse = hide(minus_lse, ranges, walk.place(i)[0], first_key, key_axis=0)
         scores[...], d_weights[...] = minus_lse, minus_delta
         for side in range(2):
             q_side = q.at[:, pl.ds(side * half, half)]
@@ -160,7 +152,7 @@ def _compute(
     def step(masked: bool, dk: Ref, dv: Ref, i: Array) -> None:
         stage, previous = rem(i, STAGES), walk.place(jnp.maximum(i - 1, 0))
         plgpu.barrier_wait(shared.full.at[stage])
-        squares = [parts.accumulator(ROWS)] * 2
+        squares = [mosaic.accumulator(ROWS)] * 2
         weights, d_scores = pl.run_scoped(functools.partial(score_gradients, masked, i), *squares)
 
         def products(dq: Ref) -> None:
@@ -171,7 +163,7 @@ def _compute(
             add_dq(plgpu.wgmma_accumulator_load(dq, wait_n=2), i, *previous)
             plgpu.barrier_arrive(shared.d_scores_full.at[rem(i, _D_SCORE_STAGES)])
 
-        pl.run_scoped(products, parts.accumulator(half))
+        pl.run_scoped(products, mosaic.accumulator(half))
         plgpu.wgmma_wait(0)
         plgpu.barrier_arrive(shared.free.at[stage])
 
@@ -184,8 +176,8 @@ def _compute(
         start_dq(dq, total)
         add_dq(dq[...], total, *walk.place(jnp.maximum(total - 1, 0)))
 
-    results = pl.run_scoped(all_steps, *[parts.accumulator(2 * half)] * 2)
-    pl.run_scoped(last_dq, parts.accumulator(half))
+    results = pl.run_scoped(all_steps, *[mosaic.accumulator(2 * half)] * 2)
+    pl.run_scoped(last_dq, mosaic.accumulator(half))
     plgpu.barrier_arrive(shared.done)
     plgpu.barrier_wait(shared.done)
     for result, staged, ref in zip(results, shared.stages, (dk_ref, dv_ref), strict=False):
@@ -226,24 +218,24 @@ def backward(
 ) -> tuple[Array, Array, Array]:
     keys, kv_heads, dim = k.shape
     visits, by_load, together = _schedule(ranges, keys, kv_heads)
-    operand = functools.partial(parts.operand, columns=dim // 2)
+    operand = functools.partial(mosaic.operand, columns=dim // 2)
     matrix = operand((STAGES, ROWS, dim), q.dtype)
     vector = plgpu.SMEM((STAGES, ROWS), jnp.float32)
     scratch = _Scratch(
         k=operand((2, KEYS, dim // 2), q.dtype),
         v=operand((KEYS, dim), q.dtype),
-        kv_full=parts.barriers(1, arrivals=3),
+        kv_full=mosaic.barriers(1, arrivals=3),
         stages=_Queries(matrix, matrix, vector, vector),
-        full=parts.barriers(STAGES, arrivals=4),
-        free=parts.barriers(STAGES, arrivals=2),
+        full=mosaic.barriers(STAGES, arrivals=4),
+        free=mosaic.barriers(STAGES, arrivals=2),
         d_scores=operand((_D_SCORE_STAGES, KEYS, ROWS), q.dtype),
-        d_scores_full=parts.barriers(_D_SCORE_STAGES, arrivals=2),
+        d_scores_full=mosaic.barriers(_D_SCORE_STAGES, arrivals=2),
         dq=operand((2, ROWS, dim // 2), jnp.float32),
-        done=parts.barriers(1, arrivals=2),
+        done=mosaic.barriers(1, arrivals=2),
     )
     queries = _Queries(q, d_out, lse / -(scale * softmax.LOG2_E), -delta)
     dq = jax.new_ref(jnp.zeros(q.shape, jnp.float32))
     kernel = functools.partial(_kernel, scale, together)
-    call = parts.launch(kernel, "attention_backward", [k, v], scratch, keys // KEYS * kv_heads)
+    call = mosaic.launch(kernel, "attention_backward", [k, v], scratch, keys // KEYS * kv_heads)
     dk, dv = call(queries, k, v, ranges, visits, by_load, dq)
     return (jax.freeze(dq) * scale).astype(q.dtype), dk, dv

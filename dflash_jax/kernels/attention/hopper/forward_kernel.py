@@ -15,18 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-import dflash_jax.kernels.attention.hopper.parts as parts
+from dflash_jax.kernels import mosaic
 from dflash_jax.kernels.attention import softmax
-from dflash_jax.kernels.attention.hopper.parts import (
-    KEYS,
-    MATRIX,
-    ROWS,
-    STAGES,
-    Ref,
-    div,
-    rem,
-    spread,
-)
+from dflash_jax.kernels.attention.hopper.parts import KEYS, STAGES, hide
+from dflash_jax.kernels.mosaic import MATRIX, ROWS, Ref, div, rem, spread
 from dflash_jax.kernels.ranges import KeyRanges, key_visits
 
 _CACHED_KEYS = 16384  # up to here the keys and values of all heads stay in the L2 cache
@@ -59,9 +51,9 @@ def _kernel(scale: float, program: Array, warpgroup: Array, *refs: Ref) -> None:
     tile = tiles - 1 - rem(div(program, together), tiles)
     total = jnp.maximum(visits.total[tile], 1)  # a tile of padding takes one wholly masked step
 
-    @pl.when(warpgroup == parts.LOADER)
+    @pl.when(warpgroup == mosaic.LOADER)
     def _load() -> None:
-        plgpu.set_max_registers(parts.LOADER_REGISTERS, action="decrease")
+        plgpu.set_max_registers(mosaic.LOADER_REGISTERS, action="decrease")
 
         @pl.loop(0, total)
         def _(i: Array) -> None:
@@ -71,9 +63,9 @@ def _kernel(scale: float, program: Array, warpgroup: Array, *refs: Ref) -> None:
                 source = ref.at[keys, div(head, group)]
                 plgpu.copy_gmem_to_smem(source, ring.tiles.at[stage], ring.full.at[stage])
 
-    @pl.when(warpgroup < parts.LOADER)
+    @pl.when(warpgroup < mosaic.LOADER)
     def _compute() -> None:
-        plgpu.set_max_registers(parts.COMPUTE_REGISTERS, action="increase")
+        plgpu.set_max_registers(mosaic.COMPUTE_REGISTERS, action="increase")
         first = (2 * tile + warpgroup) * ROWS
         rows, q, lse = pl.ds(first, ROWS), shared.q.at[warpgroup], shared.lse.at[warpgroup]
         plgpu.copy_gmem_to_smem(q_ref.at[rows, head], q, shared.q_full.at[warpgroup])
@@ -81,7 +73,7 @@ def _kernel(scale: float, program: Array, warpgroup: Array, *refs: Ref) -> None:
         plgpu.barrier_wait(shared.q_full.at[warpgroup])
 
         def mask(scores: Array, i: Array) -> Array:
-            return parts.hide(scores, ranges, first, visits.order[tile, i] * KEYS, key_axis=1)
+            return hide(scores, ranges, first, visits.order[tile, i] * KEYS, key_axis=1)
 
         q[...], lse[...] = _attend(shared, warpgroup, unmasked, total, mask, scale)
         plgpu.commit_smem()
@@ -100,7 +92,7 @@ def _attend(
     def start_scores(scores: Ref, stage: Any) -> None:
         plgpu.barrier_wait(k.full.at[stage])
         plgpu.barrier_wait(shared.turn.at[warpgroup])
-        plgpu.wgmma(scores, q, parts.transposed(k.tiles.at[stage]))
+        plgpu.wgmma(scores, q, mosaic.transposed(k.tiles.at[stage]))
 
     def pass_turn() -> None:
         plgpu.barrier_arrive(shared.turn.at[1 - warpgroup])
@@ -130,7 +122,7 @@ def _attend(
             plgpu.barrier_arrive(k.free.at[stage])
             return absorb(mask(scores, i) if masked else scores, peak, mass), out_acc[...]
 
-        accumulators = parts.accumulator(KEYS), parts.accumulator(shape[1])
+        accumulators = mosaic.accumulator(KEYS), mosaic.accumulator(shape[1])
         (new_weights, decay, *running), summed = pl.run_scoped(overlapped, *accumulators)
         plgpu.barrier_arrive(v.free.at[previous])
         return summed * spread(decay, shape, 0), new_weights.astype(q.dtype), *running
@@ -139,7 +131,7 @@ def _attend(
         return plgpu.layout_cast(jnp.full(size, value, jnp.float32), layout)
 
     pl.when(warpgroup == 1)(pass_turn)
-    scores = pl.run_scoped(first_scores, parts.accumulator(KEYS))
+    scores = pl.run_scoped(first_scores, mosaic.accumulator(KEYS))
     plgpu.barrier_arrive(k.free.at[0])
     nothing = (filled((ROWS,), value, MATRIX.reduce(1)) for value in (softmax.LOWEST, 0))
     weights, _, peak, mass = absorb(mask(scores, 0), *nothing)
@@ -159,17 +151,17 @@ def _attend(
 @functools.partial(jax.jit, static_argnums=4)
 def forward(q: Array, k: Array, v: Array, ranges: KeyRanges, scale: float) -> tuple[Array, Array]:
     queries, heads, dim = q.shape
-    tiles = parts.operand((STAGES, KEYS, dim), q.dtype)
-    ring = _Ring(tiles, parts.barriers(STAGES), parts.barriers(STAGES, arrivals=2))
+    tiles = mosaic.operand((STAGES, KEYS, dim), q.dtype)
+    ring = _Ring(tiles, mosaic.barriers(STAGES), mosaic.barriers(STAGES, arrivals=2))
     scratch = _Scratch(
-        q=parts.operand((2, ROWS, dim), q.dtype),
-        q_full=parts.barriers(2),
+        q=mosaic.operand((2, ROWS, dim), q.dtype),
+        q_full=mosaic.barriers(2),
         lse=plgpu.SMEM((2, ROWS), jnp.float32),
         k=ring,
         v=ring,
-        turn=parts.barriers(2),
+        turn=mosaic.barriers(2),
     )
     outputs = [q, jax.ShapeDtypeStruct((heads, queries), jnp.float32)]
     kernel, programs = functools.partial(_kernel, scale), queries // (2 * ROWS) * heads
-    call = parts.launch(kernel, "attention_forward", outputs, scratch, programs)
+    call = mosaic.launch(kernel, "attention_forward", outputs, scratch, programs)
     return call(q, k, v, ranges, key_visits(ranges, len(k), 2 * ROWS, KEYS))
