@@ -1,99 +1,97 @@
 """Time the real command, torch target included, with a target of random weights at a real shape.
 
-    python scripts/benchmark_command.py DIR [--precision fp8] [key=value ...]
+    python scripts/benchmark_command.py DIR [RECIPE] [key=value ...] [--steps 24] [--to-the-end]
 
-The first call writes a Qwen3-8B-shaped model (16 GB) and chats that each fill a 4,096-token pack to
-DIR. A second call finds the compiled programs and evaluation's answers cached, as a restart does.
+The first call writes a Qwen3-8B-shaped model (16 GB) to DIR, with chats that each fill a pack of
+4,096 tokens and together use the whole vocabulary. No features are kept, as on data of a real size.
+`--to-the-end` lets the run save and exit, and sets its time beside that of `plan`.
 """
 
 import argparse
 import json
 import random
 import re
+import shutil
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
+from typing import Any
 
-from small_target import TEMPLATE
+from workloads import TARGETS
 
-WORDS = 5000
+CHATS, PROMPT, ANSWER = 400, 8, 4096 - 8 - 4
+MASK = 3  # the first token that is not the template's
+COMMAND = [sys.executable, "-m", "dflash_jax"]
 
 
-def write_inputs(folder: Path) -> None:
-    import tokenizers
-    import torch
-    import transformers
+def write_inputs(folder: Path, shape: str) -> None:
+    from benchmark_generate import random_target
 
-    specials = ["<|end|>", "<|user|>", "<|assistant|>"]
-    vocabulary = {word: n for n, word in enumerate([*specials, *map(str, range(WORDS))])}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    words.add_special_tokens(specials)
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, eos_token=specials[0], chat_template=TEMPLATE
-    ).save_pretrained(folder / "model")
-    config = transformers.Qwen3Config(
-        intermediate_size=12288, num_hidden_layers=36, num_key_value_heads=8, eos_token_id=0
-    )
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder / "model")
-
-    rng = random.Random(0)
+    target, dice = random_target(shape), random.Random(0)
+    for part in (target.model, target.info.tokenizer):
+        part.save_pretrained(folder / "model")
+    words = [str(token) for token in range(MASK + 1, len(target.embedding))]
     with (folder / "chats.jsonl").open("w") as file:
-        for _ in range(100):
-            lengths = {"user": 8, "assistant": 4096 - 8 - 4}
-            texts = {
-                r: " ".join(map(str, rng.choices(range(WORDS), k=n))) for r, n in lengths.items()
-            }
-            messages = [{"role": role, "content": text} for role, text in texts.items()]
+        for _ in range(CHATS):
+            messages = [
+                {"role": role, "content": " ".join(dice.choices(words, k=length))}
+                for role, length in {"user": PROMPT, "assistant": ANSWER}.items()
+            ]
             file.write(json.dumps({"messages": messages}) + "\n")
+
+
+def train(words: list[Any], last_step: int | None) -> None:
+    """With a `last_step` the run is killed there, since a checkpoint is no part of that timing."""
+    with subprocess.Popen([*COMMAND, "train", *words], stdout=subprocess.PIPE, text=True) as run:
+        for line in run.stdout or ():
+            print(line, end="", file=sys.stderr)
+            if line.startswith(f"step={last_step} "):
+                return run.kill()
+    if run.returncode:
+        sys.exit("The run failed.")
+
+
+def speeds(out: Path) -> dict[str, float]:
+    """From the second half of the steps."""
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    steps = [row for row in rows if "step_ms" in row]
+    names, steady = ("step_ms", "tokens_per_s", "target_wait"), steps[len(steps) // 2 :]
+    [first] = re.findall(r"(\S+) s after the start", (out / "train.log").read_text())
+    found = {name: round(statistics.median(row[name] for row in steady), 2) for name in names}
+    return found | {"first_step_s": float(first)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("settings", nargs="*", metavar="key=value")
-    parser.add_argument("--precision", choices=["bf16", "fp8"], default="bf16")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("words", nargs="*", help="a recipe and settings, as train takes them")
+    parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
+    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--to-the-end", action="store_true")
     parser.add_argument("--inputs-only", action="store_true", help="write the model and stop")
     args = parser.parse_intermixed_args()
+    folder, out = args.folder, args.folder / "run"
     if args.inputs_only:
-        return write_inputs(args.folder)
-    if not (args.folder / "chats.jsonl").exists():  # in a process that then frees the GPU
-        subprocess.run([sys.executable, __file__, args.folder, "--inputs-only"], check=True)
+        return write_inputs(folder, args.shape)
+    if not (folder / "chats.jsonl").exists():  # in a process that then frees the GPU
+        inputs_only = [__file__, folder, "--shape", args.shape, "--inputs-only"]
+        subprocess.run([sys.executable, *inputs_only], check=True)
+    shutil.rmtree(out, ignore_errors=True)
 
-    out = args.folder / "run"
-    command = [
-        sys.executable,
-        "-m",
-        "dflash_jax.train",
-        "paper",
-        "--out",
-        out,
-        "train.steps=100000",
-    ]
-    command += ["--target", args.folder / "model", "--data", args.folder / "chats.jsonl"]
-    command += [f"train.precision={args.precision}", "train.log_every=5", *args.settings]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
-        for line in run.stdout or ():
-            print(line, end="", file=sys.stderr)
-            if line.startswith(f"step={args.steps + 5} "):
-                run.kill()  # a checkpoint is no part of the timing
-                break
-        else:
-            sys.exit("The run ended early.")
-
-    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    steady = [row for row in rows if "step_ms" in row][1:]
-    names = "step_ms", "tokens_per_s", "target_wait"
-    result = {name: round(statistics.median(row[name] for row in steady), 2) for name in names}
-    start = re.findall(
-        r"first step done (\S+) s .* (\S+) s after", (out / "train.log").read_text()
-    )[-1]
-    result |= {"first_step_after_load_s": float(start[0]), "first_step_s": float(start[1])}
-    print(json.dumps({"precision": args.precision, **result}))
+    words = ["--target", folder / "model", "--data", folder / "chats.jsonl", *args.words]
+    words += ["data.features_in_memory=false", "train.log_every=2", f"drafter.mask_token_id={MASK}"]
+    words += [f"train.steps={args.steps if args.to_the_end else 100_000}"]
+    began = time.monotonic()
+    train([*words, "--out", out], None if args.to_the_end else args.steps + args.steps % 2)
+    result: dict[str, Any] = speeds(out)
+    if args.to_the_end:
+        result["seconds"] = round(time.monotonic() - began)
+        result["phases"] = json.loads((out / "clock.json").read_text())["spent"]
+        job = json.loads(subprocess.check_output([*COMMAND, "plan", *words, "--json"]))["job"]
+        result |= {"planned_seconds": job["seconds"], "planned_phases": job["parts_seconds"]}
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":

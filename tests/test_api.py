@@ -227,7 +227,8 @@ for name in ("first", "second"):
 @pytest.mark.gpu
 def test_two_runs_on_a_gpu_that_jax_and_torch_already_use(tiny, tmp_path):
     env = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_CLIENT_MEM_FRACTION": "0.1"}
-    words = tiny / "model", tiny / "chats.jsonl", tmp_path, json.dumps(SMALL)
+    compiled = SMALL | {"target.compile": True}
+    words = tiny / "model", tiny / "chats.jsonl", tmp_path, json.dumps(compiled)
     subprocess.run([sys.executable, "-c", AFTER_JAX, *words], env=env, check=True)
     first, second = (dict(metrics(tmp_path / name)) for name in ("first", "second"))
     # The first loss precedes any update, and so the sums that have no fixed order.

@@ -54,7 +54,7 @@ class TargetConfig(_Section, frozen=True):
     )
     trust_remote_code: Switch = _key(False, "Run Python code that comes with the model.")
     compile: Unset[Switch] = _key(
-        None, "Run the target as compiled layers in a CUDA graph. Default: where that works."
+        None, "Run the target as compiled layers in a CUDA graph. Default: where that pays."
     )
     servers: Unset[Paths] = _key(
         None, "vLLM servers that supply the features. Default: the target runs in this process."
@@ -108,6 +108,9 @@ class DataConfig(_Section, frozen=True):
     )
     feature_cache: SwitchOrFolder = _key(
         False, "Keep the target's features on disk: true for the run folder, or a folder to share."
+    )
+    features_in_memory: Switch = _key(
+        True, "Keep features in the GPUs' spare memory, if that holds a quarter of an epoch."
     )
 
 

@@ -12,9 +12,9 @@ from dflash_jax.planning.memory import TargetSize
 from dflash_jax.planning.timing import drafter_rate
 from dflash_jax.training.plan import StepPlan
 
-_IMPORTING, _EXITING = 19.0, 6.0  # seconds
-# The drafter compiles while the target loads, and then the target does.
-_COMPILING_DRAFTER, _COMPILING_TARGET = 12.0, 23.0
+_IMPORTING, _EXITING = 21.0, 6.0  # seconds
+# The drafter compiles while the target is loaded, checked and compiled, and answers prompts.
+_COMPILING_DRAFTER, _CHECKING, _COMPILING_TARGET = 25.0, 15.0, 13.0
 _LOADING, _SAVING, _COPYING = 1e9, 6e8, 2e9  # bytes a second: from disk, to disk, to the host
 _TOKENIZING = 5e5  # tokens a second
 PROMPT_TOKENS, ANSWER_TOKENS = 128, 544  # of a chat that is yet to be written
@@ -25,7 +25,7 @@ PARTS = "start", "answers", "features", "training", "evaluation", "saving"
 
 
 class Job(TypedDict):
-    parts_seconds: dict[str, int]  # without a feature cache, features are part of training
+    parts_seconds: dict[str, int]  # features that are not kept are part of training
     seconds: int
     gpu_hours: float
     cost: float | None
@@ -55,9 +55,9 @@ def loading_seconds(target: TargetSize) -> float:
     return _IMPORTING + 2 * target.weights / _LOADING
 
 
-def start_seconds(target: TargetSize, tokens: float) -> float:
-    loaded = max(loading_seconds(target), _IMPORTING + _COMPILING_DRAFTER)
-    return loaded + tokens / _TOKENIZING + _COMPILING_TARGET
+def start_seconds(target: TargetSize, tokens: float, compiles_target: bool) -> float:
+    for_target = loading_seconds(target) + _CHECKING + _COMPILING_TARGET * compiles_target
+    return tokens / _TOKENIZING + max(for_target, _IMPORTING + _COMPILING_DRAFTER)
 
 
 def evaluation_seconds(plan: StepPlan, card: Card, tokens: float, count: int) -> float:

@@ -12,6 +12,7 @@ from dflash_jax.planning.memory import (
     target_bytes,
     torch_bytes,
 )
+from dflash_jax.planning.supply import Need, spare_packs
 from dflash_jax.planning.timing import drafter_seconds, eager_reason, target_seconds
 from dflash_jax.training.plan import StepPlan
 
@@ -40,6 +41,8 @@ class Estimate(TypedDict):
     drafter_parts_gib: dict[str, float]
     jax_share: float | None  # that JAX reserves of a GPU which is not shared
     eager_target: str | None  # why the target's layers are not compiled
+    kept_packs: int  # whose features stay in GPU memory
+    features_seconds: int  # before the first step, for those or for a feature cache
     steps: int
     step_ms: float
     tokens_per_s: int
@@ -82,9 +85,8 @@ def estimate(
     steps: int,
     packs_per_step: int,
     pack_flops: float,
-    cached: bool,
+    need: Need,
 ) -> Estimate:
-    """With `cached` features the target takes no part in a step."""
     replicas, left_over = divmod(split.target_gpus, split.per_replica)
     devices = split.drafter_gpus * split.hosts
     parts, for_jax = drafter_bytes(plan, devices), jax_bytes(plan, devices)
@@ -92,8 +94,12 @@ def estimate(
     share = None if split.shared else jax_share(plan, devices, replicas, card.memory)
     for_target = target_bytes(plan, target) / min(split.per_replica, split.target_gpus)
     drafting = drafter_seconds(plan, pack_flops, card, split.drafter_gpus, split.hosts)
-    extracting = target_seconds(plan, target, card, split.per_replica)
-    extracting *= 0 if cached else packs_per_step / max(replicas, 1) / split.hosts
+    free, beside = card.memory - for_target, devices if split.shared else None
+    supply = need.supply([spare_packs(plan, target.item_bytes, free, replicas, beside)] * replicas)
+    eager = eager_reason(target, card, split.per_replica, supply)
+    reading = target_seconds(plan, target, card, bool(eager)) / max(replicas, 1)
+    extracting = supply.live * packs_per_step / split.hosts * reading
+    ahead = need.per_epoch / split.hosts if need.on_disk else supply.kept
     if split.shared:
         fullest = for_drafter + for_target - parts["embedding and head"]
         seconds = drafting + extracting
@@ -110,7 +116,9 @@ def estimate(
         step_gib=round(sum(parts.values()) / GIB, 1),
         drafter_parts_gib={name: round(size / GIB, 1) for name, size in parts.items()},
         jax_share=share and round(share, 2),
-        eager_target=eager_reason(target, card, split.per_replica),
+        eager_target=eager,
+        kept_packs=supply.kept,
+        features_seconds=round(ahead * reading),
         steps=steps,
         step_ms=max(round(1e3 * seconds, 1), 0.1),
         tokens_per_s=round(packs_per_step * plan.tokens / seconds),

@@ -5,6 +5,7 @@ import math
 from dflash_jax.planning.arithmetic import optimizer_flops, weight_count
 from dflash_jax.planning.cards import Card
 from dflash_jax.planning.memory import TargetSize
+from dflash_jax.planning.supply import Supply
 from dflash_jax.training.plan import StepPlan
 
 # Shares of a card's peak, as measured on an H100: the drafter apart from its optimizer, and a
@@ -46,7 +47,7 @@ def drafter_seconds(
     return compute + optimizer + collectives
 
 
-def eager_reason(target: TargetSize, card: Card, gpus: int) -> str | None:
+def eager_reason(target: TargetSize, card: Card, gpus: int, supply: Supply) -> str | None:
     """Why a replica on so many GPUs is not compiled into a CUDA graph, if it is not."""
     if target.compiled is not None:
         return None if target.compiled else "target.compile is false"
@@ -54,12 +55,12 @@ def eager_reason(target: TargetSize, card: Card, gpus: int) -> str | None:
         return "it is spread over several GPUs"
     if target.has_experts and not (9 <= card.capability < 11 and target.item_bytes == 2):
         return "a CUDA graph holds experts only in bf16, on sm90 and sm100"
-    return None
+    return None if supply.is_worth_compiling else "compiling would not pay for so few packs"
 
 
-def target_seconds(plan: StepPlan, target: TargetSize, card: Card, gpus: int) -> float:
-    """One pack on one replica of so many GPUs."""
+def target_seconds(plan: StepPlan, target: TargetSize, card: Card, is_eager: bool) -> float:
+    """One pack on one replica."""
     share = _TARGET_SHARE if target.item_bytes == 2 else _DRAFTER_SHARE["fp32"]
     share *= _FP8_TARGET_SPEED if target.fp8_weights else 1
-    share *= _EAGER_SPEED if eager_reason(target, card, gpus) else 1
+    share *= _EAGER_SPEED if is_eager else 1
     return 2 * target.multiplied * plan.tokens / (card.flops * share * _narrowness(plan))

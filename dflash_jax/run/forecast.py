@@ -17,7 +17,6 @@ from dflash_jax.planning.cards import GIB, Card
 from dflash_jax.planning.decoding import Decoding
 from dflash_jax.planning.speedup import CONCURRENCIES, Engine
 from dflash_jax.planning.splits import Advice, BreakEven, Estimate, Plan, Split, all_splits
-from dflash_jax.planning.timing import target_seconds
 from dflash_jax.run.architecture import drafter_settings, find_origin
 from dflash_jax.run.gain import found_card
 from dflash_jax.run.isolation import library_defaults
@@ -131,7 +130,7 @@ class _Forecast:
             run=own,
             splits=estimates,
             best=best,
-            job=self._job(run, chosen, own),
+            job=self._job(run, own),
             advice=None if best else self._advice(),
             break_even=self._break_even(run),
             feature_server=serve_command(config.target, layer_ids(run.plan.taps, self._info.depth))
@@ -162,38 +161,35 @@ class _Forecast:
             return found
         steps, step_seconds = 0, found["step_ms"] / 1e3
         for _ in range(3):  # evaluations and checkpoints grow with the steps
-            left = 60 * train.minutes - sum(self._around(run, split, steps).values())
+            left = 60 * train.minutes - sum(self._around(run, found, steps).values())
             steps = max(int(left / step_seconds), 0)
         is_capped = train.steps is not None or train.epochs
         return with_steps(min(steps, run.steps) if is_capped else steps)
 
-    def _around(self, run: ResolvedRun, split: Split, steps: int) -> dict[str, float]:
+    def _around(self, run: ResolvedRun, found: Estimate, steps: int) -> dict[str, float]:
         """The seconds of all but the steps."""
         plan, config, tokens = run.plan, run.config, self._data.tokens
-        replicas = max(split.target_gpus // split.per_replica, 1) * split.hosts
-        packs = tokens / plan.tokens * bool(config.data.feature_cache)
         evaluations = 1 + math.ceil(steps / config.train.eval_every)
         evaluations += EVALUATIONS * bool(config.train.minutes)
         evaluated = run.eval_prompts * min(config.data.eval_tokens, run.max_length)
-        reading = target_seconds(plan, self._target, self._card, split.per_replica)
         return {
-            "start": job.start_seconds(self._target, tokens),
+            "start": job.start_seconds(self._target, tokens, not found["eager_target"]),
             "answers": self._writes * tokens / self._writing_rate,
-            "features": packs * reading / replicas,
+            "features": found["features_seconds"],
             "evaluation": job.evaluation_seconds(plan, self._card, evaluated, evaluations),
             "saving": _checkpoints(run, steps) * job.pause_seconds(plan)
             + job.closing_seconds(plan),
         }
 
-    def _job(self, run: ResolvedRun, split: Split, found: Estimate) -> job.Job:
+    def _job(self, run: ResolvedRun, found: Estimate) -> job.Job:
         plan, config, steps, tokens = run.plan, run.config, found["steps"], self._data.tokens
         if config.train.minutes and not steps and config.train.steps != 0:
-            least = math.ceil(1.5 * sum(self._around(run, split, 0).values()) / 60)
+            least = math.ceil(1.5 * sum(self._around(run, found, 0).values()) / 60)
             raise UserError(
                 f"--minutes {config.train.minutes:g} leaves no time for a step. Give at least "
                 f"--minutes {least}."
             )
-        around = {name: round(x) for name, x in self._around(run, split, steps).items()}
+        around = {name: round(x) for name, x in self._around(run, found, steps).items()}
         parts = around | {"training": found["seconds"]}
         hours = sum(parts.values()) / 3600 * self._gpus * self._hosts
         item = self._target.item_bytes * bool(config.data.feature_cache)

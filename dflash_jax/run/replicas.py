@@ -6,21 +6,28 @@ from pathlib import Path
 from typing import Any, cast
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
+from dflash_jax.data.packs import PackStream
 from dflash_jax.data.store import TokenStore
 from dflash_jax.errors import UserError
 from dflash_jax.evaluation.evaluator import Matrices
 from dflash_jax.files import digest
 from dflash_jax.formats.checkpoints import CheckpointRecord
+from dflash_jax.frontend import progress
 from dflash_jax.logs import log
+from dflash_jax.planning.supply import Need, Supply, spare_packs
+from dflash_jax.run.devices import Placement
 from dflash_jax.run.folder import RunFolder
 from dflash_jax.run.resolve import ResolvedRun
 from dflash_jax.target.cache import FeatureCache
 from dflash_jax.target.checks import choose_extractor
 from dflash_jax.target.either import AnyTarget
 from dflash_jax.target.features import FeatureSource
-from dflash_jax.target.handoff import to_jax
+from dflash_jax.target.handoff import free_gpu_bytes, to_jax
+from dflash_jax.target.isolation import release_memory
+from dflash_jax.target.kept import keep
 from dflash_jax.target.load import Target
 from dflash_jax.target.served.target import ServedTarget
 from dflash_jax.training import sharding
@@ -51,18 +58,47 @@ def check_same_target(record: CheckpointRecord, target: AnyTarget, folder: RunFo
             )
 
 
-def extractors_for(run: ResolvedRun, replicas: Sequence[AnyTarget]) -> Sequence[FeatureSource]:
-    """Checks each replica against the model's own outputs, and compiles it where that works."""
-    plan, began = run.plan, time.monotonic()
+def find_supply(run: ResolvedRun, need: Need, placement: Placement) -> Supply:
+    """From the memory that is free once the replicas are loaded. A CPU keeps nothing."""
+    devices, item = placement.hardware.devices, np.dtype(run.feature_dtype).itemsize
+    firsts = [gpus[0] for gpus in placement.replicas if gpus]
+    drafting = {d.local_hardware_id for d in placement.drafter if d in jax.local_devices()}
+    rooms = [
+        spare_packs(
+            run.plan, item, free_gpu_bytes(gpu), len(firsts), devices if gpu in drafting else None
+        )
+        for gpu in firsts
+    ]
+    return need.supply(rooms)
+
+
+def extractors_for(
+    run: ResolvedRun, replicas: Sequence[AnyTarget], supply: Supply
+) -> Sequence[FeatureSource]:
+    """Checks each replica against the model's own outputs, and compiles it where that pays."""
+    plan, compiled, began = run.plan, run.config.target.compile, time.monotonic()
     if isinstance(replicas[0], ServedTarget):
         return [replicas[0].source(plan.taps)]
+    if compiled is None and replicas[0].device.type == "cuda" and not supply.is_worth_compiling:
+        log.info("target: compiling would not pay for its %d packs", supply.computed)
+        compiled = False
     extractors = [
-        choose_extractor(target, plan.taps, plan.tokens, run.config.target.compile)
+        choose_extractor(target, plan.taps, plan.tokens, compiled)
         for target in cast(Sequence[Target], replicas)
     ]
     seconds = time.monotonic() - began
     log.info("target: %s; checked and ready in %.1f s", extractors[0].description, seconds)
     return extractors
+
+
+def keeping(
+    extractors: Sequence[FeatureSource], stream: PackStream, count: int
+) -> Sequence[FeatureSource]:
+    """The replicas, with the features of the first so many packs in their GPUs' memory."""
+    log.info("features: those of %d of the %d packs stay in GPU memory", count, stream.per_epoch)
+    release_memory()  # what answering took
+    with progress("Computing features", count) as advance:
+        return keep(extractors, (stream[index] for index in range(count)), advance)
 
 
 def feature_sources(

@@ -22,6 +22,7 @@ from dflash_jax.evaluation.trees import check_trees, tree_budgets
 from dflash_jax.kernels.backends import Chip, choose_kernels
 from dflash_jax.kernels.loss.head import LogitTransform
 from dflash_jax.planning.arithmetic import optimizer_flops, pack_flops
+from dflash_jax.planning.supply import Need
 from dflash_jax.run.architecture import choose_mask_token, derive_spec, drafter_settings
 from dflash_jax.target.fp8 import lacking_fp8
 from dflash_jax.target.info import TargetInfo
@@ -53,6 +54,7 @@ class ResolvedRun:
     eval_prompts: int
     tree_budgets: tuple[int, ...]
     packs_per_step: int  # the plan's packs, less the empty ones that fill up the devices
+    packs_per_epoch: int
     steps: int
     peak_rate: float
     # Of a run by the clock: steps and their places in the schedule, joined by straight lines.
@@ -61,6 +63,11 @@ class ResolvedRun:
     @property
     def feature_dtype(self) -> Any:
         return jnp.bfloat16 if self.target_dtype == "bf16" else jnp.float32
+
+    def need(self, steps: float, hosts: int) -> Need:
+        """What so many steps ask of each host's target."""
+        data, packs = self.config.data, steps * self.packs_per_step / hosts
+        return Need(packs, self.packs_per_epoch, bool(data.feature_cache), data.features_in_memory)
 
     def learning_rate(self, step: int) -> float:
         """Of the zero-based `step`."""
@@ -126,6 +133,7 @@ def resolve(
         eval_prompts=counts.eval_prompts,
         tree_budgets=tree_budgets(config.train.tree_budgets),
         packs_per_step=packs,
+        packs_per_epoch=counts.packs_per_epoch,
         steps=_step_count(config.train, counts.packs_per_epoch, packs),
         peak_rate=_peak_rate(config.optim, spec),
     )

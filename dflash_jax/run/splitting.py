@@ -1,6 +1,7 @@
 """The split of a host's GPUs that a run takes. `train` and `plan` both ask here."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -77,7 +78,8 @@ def step_estimate(
     positions: np.ndarray,
     steps: int,
 ) -> Estimate:
-    plan = run.plan
+    plan, train = run.plan, run.config.train
+    is_open = train.minutes and train.steps is None and not train.epochs
     # The step computes every anchor's block, padding included.
     flops = pack_flops(plan, plan.tokens, np.resize(positions, plan.anchors + len(positions)))
     return estimate(
@@ -88,7 +90,7 @@ def step_estimate(
         steps=steps,
         packs_per_step=run.packs_per_step,
         pack_flops=flops,
-        cached=bool(run.config.data.feature_cache),
+        need=run.need(math.inf if is_open else steps, split.hosts),
     )
 
 

@@ -41,6 +41,8 @@ from dflash_jax.run.replicas import (
     check_same_target,
     extractors_for,
     feature_sources,
+    find_supply,
+    keeping,
     replicated_matrices,
 )
 from dflash_jax.run.report import write_report
@@ -138,7 +140,9 @@ class Trainer:
         if not self.pacer.is_open:
             self._store_config()
         self.clock.begin("checking and compiling the target")
-        extractors = extractors_for(run, replicas)
+        need = run.need(run.steps - self.first_step, self.cluster.processes)
+        supply = find_supply(run, need, self.placement)
+        extractors = extractors_for(run, replicas, supply)
         if self.cluster.is_leader and not resumed:
             sample = (n for index in range(4) for n in corpus.stream[index].documents)
             report_agreement(target, map(corpus.store.document, sample))
@@ -155,6 +159,9 @@ class Trainer:
             self.validation = Validation(
                 run, prompts, answers, extractors[0], matrices, evaluator.result()
             )
+        if supply.kept:
+            self.clock.begin("computing features")
+            sources = keeping(sources, corpus.stream, supply.kept)
         self.clock.switch(_COMPILING)
         embedding, head = (matrix.addressable_data(0) for matrix in matrices)
         target_rows = target_rows_for(plan.spec, plan.dtype, embedding, head)

@@ -128,7 +128,7 @@ def test_counts_from_a_sample_are_close_to_the_exact_ones(tiny, tmp_path, monkey
 
 
 def test_a_plan_splits_and_refuses_as_train_does(tiny):
-    words = arguments(tiny, None, {"target.gpus_per_replica": 2})
+    words = arguments(tiny, None, {"target.gpus_per_replica": 2, "data.features_in_memory": False})
     result = json.loads(invoke("plan", *words, "--gpus", 6, "--json").stdout)
     assert result["run"] == result["best"] and "spread" in result["run"]["eager_target"]
     assert [split["target_gpus"] for split in result["splits"] if split["fits"]] == [2, 4, 6]
@@ -163,9 +163,10 @@ def test_tokens_give_the_whole_job_and_its_cost(config_alone):
     assert cached["disk_parts_gib"]["features"] == pytest.approx(
         500e6 * 5 * 4096 * 2 / 2**30, abs=1
     )
-    two = planned(config_alone, "--tokens", "500e6", "--gpus", 8, "--hosts", 2)["job"]
-    assert 0.5 <= two["parts_seconds"]["training"] / parts["training"] < 0.75
-    assert two["gpu_hours"] > job["gpu_hours"]
+    same_steps = "--tokens", "500e6", "--gpus", 8, "train.packs_per_step=16"
+    one, two = (planned(config_alone, *same_steps, "--hosts", n)["job"] for n in (1, 2))
+    assert 0.5 <= two["parts_seconds"]["training"] / one["parts_seconds"]["training"] < 0.75
+    assert two["gpu_hours"] > one["gpu_hours"]
 
 
 def test_minutes_are_filled_and_too_few_are_refused(config_alone):

@@ -62,6 +62,11 @@ def _casts(kernels: Kernels, x: Array) -> Any:
     return values.astype(jnp.float32) * scale, transposed.astype(jnp.float32) * scale
 
 
+def _symmetric(kernels: Kernels, x: Array) -> Any:
+    gram = kernels.symmetric_product(x / 32, x / 32)
+    return gram, kernels.symmetric_product(gram, gram, (3.0, -4.0, 2.0))
+
+
 TRIALS = {
     "attention": Trial(
         _attention, [(256, 8, HEAD), (256, 8, HEAD), (2, 600, 2, HEAD), (2, 256, 2, HEAD)]
@@ -69,6 +74,7 @@ TRIALS = {
     "norms": Trial(_norms, [(64, 8, HEAD), (64, 1024), (64, 1024), (1024,), (HEAD,)]),
     "softmax": Trial(_softmax, [(64, 8192)]),
     "fp8 casts": Trial(_casts, [(256, 384)]),
+    "symmetric products": Trial(_symmetric, [(1, 1088, 1024)]),
 }
 
 

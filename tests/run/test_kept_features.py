@@ -1,0 +1,54 @@
+import math
+
+import pytest
+
+from dflash_jax.planning.supply import Need, Supply
+from dflash_jax.run import trainer
+from dflash_jax.target.features import Packed
+from tests.commands import metrics, train
+
+
+@pytest.mark.parametrize(
+    ("need", "rooms", "expected"),
+    [
+        (Need(600, 100, False, True), [500], Supply(100, 100, 0)),
+        (Need(math.inf, 100, False, True), [500], Supply(100, 100, 0)),
+        (Need(600, 100, False, True), [25, 40], Supply(50, 350, 0.5)),
+        (Need(600, 100, False, True), [24], Supply(0, 600, 1)),
+        (Need(100, 100, False, True), [500], Supply(0, 100, 1)),
+        (Need(600, 100, False, False), [500], Supply(0, 600, 1)),
+        (Need(600, 100, False, True), [], Supply(0, 600, 1)),
+        (Need(600, 100, True, True), [500], Supply(0, 100, 0)),
+    ],
+    ids=["all", "by the clock", "half", "too few", "one epoch", "off", "no GPU", "on disk"],
+)
+def test_what_is_kept(need, rooms, expected):
+    assert need.supply(rooms) == expected
+
+
+def test_kept_features_give_the_same_run_and_are_computed_once(tiny, tmp_path, monkeypatch):
+    def counting(self, pack, features=Packed.features):
+        computed.append(tuple(pack.documents))
+        buffer[:] = [buffer[0].copy_(features(self, pack)) if buffer else features(self, pack)]
+        return buffer[0]  # reused, as a CUDA graph's is
+
+    def half(run, need, placement):
+        return need.supply([need.per_epoch // 2])
+
+    computed, buffer = [], []
+    settings = {"train.steps": None, "train.epochs": 2, "data.eval_prompts": 0}
+    monkeypatch.setattr(Packed, "features", counting)
+    train(tiny, tmp_path / "plain", settings)
+    plain, computed[:] = computed[:], []
+    monkeypatch.setattr(trainer, "find_supply", half)
+    train(tiny, tmp_path / "kept", settings)
+    assert metrics(tmp_path / "kept") == metrics(tmp_path / "plain")
+    kept = plain[: len(set(plain)) // 2]
+    assert kept and computed == kept + [pack for pack in plain if pack not in kept]
+
+
+@pytest.mark.gpu
+def test_a_gpu_keeps_them_by_default_and_compiles_no_target_for_so_few(tiny, tmp_path):
+    train(tiny, tmp_path, {"train.steps": None, "train.epochs": 2})
+    log = (tmp_path / "train.log").read_text()
+    assert "stay in GPU memory" in log and "compiling would not pay" in log
