@@ -25,11 +25,14 @@ _PARTIAL, _READY = ".dflash_jax.partial", ".dflash_jax.ready"
 def replacing_file(path: Path) -> Iterator[IO[bytes]]:
     """Yields a file that takes the place of `path` once it is whole."""
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -26,7 +26,11 @@ SIZE = 4096
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
-    target = Target.load(read_target(parser.parse_args().model, False), [0], "bf16")
+    parser.add_argument("--fp8", action="store_true", help="as target.precision=fp8")
+    args = parser.parse_args()
+    target = Target.load(read_target(args.model, False), [0], "bf16")
+    if args.fp8:
+        target.use_fp8()
     extractor = choose_extractor(target, default_taps(target.info.depth, 5), SIZE, None)
     tokens = np.random.default_rng(0).integers(len(target.info.tokenizer), size=SIZE)
     for length in (SIZE, 500, 16):

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 python=.venv/bin/python
 workers=(--numprocesses 2 --dist loadfile)
 if [[ " $* " == *" --gpu "* ]]; then
-  workers=(--numprocesses auto --maxprocesses 8 --dist worksteal) # their time goes into compiling
+  workers=(--numprocesses auto --maxprocesses 16 --dist worksteal) # their time goes into compiling
   # A GPU machine often has an image with JAX and torch, and no network to install others.
   if [ ! -e .venv ] && "${PYTHON:-python3}" -c 'import flax, torch, transformers, xdist' 2>/dev/null; then
     python=${PYTHON:-python3}

@@ -11,6 +11,8 @@ import types
 
 import pytest
 
+COMPILES_LONG = "it_learns|test_features|two_runs|sound_gpu"
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests that need a GPU, only")
@@ -48,6 +50,10 @@ def pytest_collection_modifyitems(config, items):
     wanted = [bool(item.get_closest_marker("gpu")) == config.getoption("--gpu") for item in items]
     config.hook.pytest_deselected(items=[i for i, w in zip(items, wanted, strict=True) if not w])
     items[:] = [item for item, keep in zip(items, wanted, strict=True) if keep]
+    if workers := config.getoption("--gpu") and int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+        # Each worker is given a stretch of the list, which should begin with the longest tests.
+        items.sort(key=lambda item: not re.search(COMPILES_LONG, item.nodeid))
+        items[:] = [item for worker in range(workers) for item in items[worker::workers]]
 
 
 @pytest.fixture(

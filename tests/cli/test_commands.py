@@ -239,6 +239,7 @@ def test_the_training_notebook_runs_and_learns(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.delenv("XLA_FLAGS")  # this run is long enough to repay an optimizing compiler
     stored = nbformat.read(DOCS / "training.ipynb", 4)
     for notebook in (stored, nbclient.execute(copy.deepcopy(stored), cwd=tmp_path)):
         shown = [

@@ -7,22 +7,32 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from dflash_jax import BlockLayout
 from dflash_jax.kernels.backends import load_kernels
+from dflash_jax.training.muon import orthogonalize
+
+
+def assert_lowers(backend, function, *shapes):
+    if backend == "hopper" and jax.__version_info__ < (0, 11):
+        pytest.skip("the Hopper kernels need jax 0.11")
+    jax.clear_caches()  # other tests trace the same kernels for the interpreter
+    h100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=h100)):
+        text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+    assert {"triton": "triton", "hopper": "mosaic_gpu"}[backend] in text
 
 
 @pytest.mark.parametrize(
     ("backend", "dim"), [("triton", 64), ("triton", 256), ("hopper", 64), ("hopper", 128)]
 )
 def test_attention_lowers(backend, dim):
-    if backend == "hopper" and jax.__version_info__ < (0, 11):
-        pytest.skip("the Hopper kernel needs jax 0.11")
-    jax.clear_caches()  # other tests trace the same kernels for the interpreter
     ranges = BlockLayout([3, 200], 16, [300])._ranges()
     q, context, block = (
         jax.ShapeDtypeStruct((*shape, dim), jnp.bfloat16) for shape in [(32, 4), (300, 2), (32, 2)]
     )
     gradient = jax.grad(lambda *qkv: load_kernels(backend).attention(*qkv, ranges).sum(), (0, 1, 2))
-    h100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=h100)):
-        traced = jax.jit(gradient).trace(q, (context, block), (context, block))
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert {"triton": "triton", "hopper": "mosaic_gpu"}[backend] in text
+    assert_lowers(backend, gradient, q, (context, block), (context, block))
+
+
+@pytest.mark.parametrize("backend", ["triton", "hopper"])
+def test_muons_products_lower(backend):
+    tall = jax.ShapeDtypeStruct((1, 2048, 1024), jnp.bfloat16)
+    assert_lowers(backend, lambda x: orthogonalize(x, load_kernels(backend)), tall)

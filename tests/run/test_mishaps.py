@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import yaml
 
+from dflash_jax.files import replacing_file, write_text
 from dflash_jax.formats.engine import read_export
 from dflash_jax.run import meter
 from dflash_jax.training.step import Metrics
@@ -165,3 +166,11 @@ def test_the_speed_of_a_short_last_line_is_that_of_a_full_window(monkeypatch):
             gauge.add(Metrics(*[1.0] * len(Metrics._fields)), [pack], is_typical)
         speeds.append(gauge.read()["tokens_per_s"])
     assert speeds == pytest.approx([100, 2000 / 19.5, 2000 / 19.5])
+
+
+def test_a_file_that_cannot_be_finished_leaves_the_old_one_and_no_remains(tmp_path):
+    write_text(path := tmp_path / "report.html", "old")
+    with pytest.raises(OSError), replacing_file(path) as file:
+        file.write(b"half")
+        raise OSError("No space left on device")
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"

@@ -159,16 +159,19 @@ def test_an_unreadable_newest_checkpoint_gives_way_to_the_one_before(tiny, copy,
     assert (copy / "checkpoints" / "10.unreadable").is_dir()
 
 
-def test_a_failed_write_ends_the_run_and_loses_nothing_older(tiny, copy, whole):
+def test_a_failed_write_ends_the_run_and_loses_nothing_older(tiny, tmp_path):
+    wide = TEN | {"drafter.intermediate_size": 512}  # one array is past the limit, however packed
+    train(tiny, out := tmp_path / "run", wide)
+    before = saved(out, 10)
     limited = ["bash", "-c", 'ulimit -f 32 && exec "$@"', "bash"]
-    command = commands.command(tiny, copy, TEN | {"train.steps": 16})
+    command = commands.command(tiny, out, wide | {"train.steps": 16})
     run = subprocess.run([*limited, *command], capture_output=True, text=True)
     # tensorstore's own threads may print about the writes that Orbax abandoned.
     assert run.returncode == 1 and not re.search(r'File ".*/orbax/.*py"|/run/\w+\.py', run.stderr)
     line = re.search(r"error: Cannot write the checkpoint .*", run.stderr)[0]
-    assert "checkpoints/15: File too large" in line and line in (copy / "train.log").read_text()
-    assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["10", "5"]
-    assert_equal(saved(copy, 10), saved(whole, 10))
+    assert "checkpoints/15: File too large" in line and line in (out / "train.log").read_text()
+    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["10", "5"]
+    assert_equal(saved(out, 10), before)
 
 
 def test_a_kill_during_a_save_leaves_the_one_before(tiny, tmp_path, whole):

@@ -58,8 +58,8 @@ def _softmax(kernels: Kernels, logits: Array) -> Any:
 
 
 def _casts(kernels: Kernels, x: Array) -> Any:
-    values, transposed, scale = kernels.quantize(x, fp8.E4M3)
-    return values.astype(jnp.float32) * scale, transposed.astype(jnp.float32) * scale
+    """They stay in fp8, since a GPU's compiler would drop a cast that is undone at once."""
+    return kernels.quantize(x, fp8.E4M3)
 
 
 def _symmetric(kernels: Kernels, x: Array) -> Any:
