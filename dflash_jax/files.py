@@ -30,9 +30,10 @@ def replacing_file(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
+    partial.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -60,6 +60,7 @@ def spoilt(function):
         ("norms", "norm_rotate"),
         ("softmax", "numerators"),
         ("fp8 casts", "quantize"),
+        ("symmetric products", "symmetric_product"),
     ],
 )
 def test_a_wrong_tile_is_found(name, kernel):
