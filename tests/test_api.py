@@ -209,7 +209,9 @@ def test_tokenizing_processes_do_not_run_the_callers_script_again(tiny, tmp_path
 
 
 AFTER_JAX = """
-import json, sys
+import faulthandler, json, sys
+
+faulthandler.dump_traceback_later(600, exit=True)
 
 import jax.numpy as jnp
 import torch
