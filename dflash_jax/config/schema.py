@@ -231,6 +231,11 @@ class TrainConfig(_Section, frozen=True):
     )
     profile: Switch = _key(False, "Write a JAX profiler trace of three steps to OUT/profile.")
 
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether the clock alone decides the steps."""
+        return bool(self.minutes) and self.steps is None and not self.epochs
+
 
 class WandbConfig(_Section, frozen=True):
     project: Unset[Text] = _key(None, "The project. Default: dflash-jax.")

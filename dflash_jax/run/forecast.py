@@ -163,8 +163,7 @@ class _Forecast:
         for _ in range(3):  # evaluations and checkpoints grow with the steps
             left = 60 * train.minutes - sum(self._around(run, found, steps).values())
             steps = max(int(left / step_seconds), 0)
-        is_capped = train.steps is not None or train.epochs
-        return with_steps(min(steps, run.steps) if is_capped else steps)
+        return with_steps(steps if train.is_open_ended else min(steps, run.steps))
 
     def _around(self, run: ResolvedRun, found: Estimate, steps: int) -> dict[str, float]:
         """The seconds of all but the steps."""

@@ -30,8 +30,7 @@ class Pacer:
 
     def __init__(self, run: ResolvedRun, clock: Clock, cluster: Cluster) -> None:
         self._clock, self._cluster, train = clock, cluster, run.config.train
-        is_capped = train.steps is not None or train.epochs or not clock.is_limited
-        self._most = run.steps if is_capped else _OPEN_END
+        self._most = _OPEN_END if train.is_open_ended else run.steps
         if not clock.is_limited:
             clock.decisions.course = []  # a length in steps has replaced it
         course, self._minutes = clock.decisions.course, train.minutes

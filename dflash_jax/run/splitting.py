@@ -78,8 +78,7 @@ def step_estimate(
     positions: np.ndarray,
     steps: int,
 ) -> Estimate:
-    plan, train = run.plan, run.config.train
-    is_open = train.minutes and train.steps is None and not train.epochs
+    plan = run.plan
     # The step computes every anchor's block, padding included.
     flops = pack_flops(plan, plan.tokens, np.resize(positions, plan.anchors + len(positions)))
     return estimate(
@@ -90,7 +89,7 @@ def step_estimate(
         steps=steps,
         packs_per_step=run.packs_per_step,
         pack_flops=flops,
-        need=run.need(math.inf if is_open else steps, split.hosts),
+        need=run.need(math.inf if run.config.train.is_open_ended else steps, split.hosts),
     )
 
 

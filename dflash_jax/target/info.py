@@ -62,7 +62,7 @@ class TargetInfo:
 
     @property
     def stays_in_fp8(self) -> bool:
-        """Whether its weights are never expanded all at once, as merging an adapter needs."""
+        """Whether it is loaded as it is stored. Merging an adapter needs expanded weights."""
         return self.in_fp8 and self.quantized.get("quant_method") == "fp8" and not self.adapter
 
     def require_loadable(self) -> None:

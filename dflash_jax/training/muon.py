@@ -29,7 +29,7 @@ _STRETCHES = 2, 3
 def orthogonalize(
     x: Float[Array, "n rows columns"], kernels: Kernels
 ) -> Float[Array, "n rows columns"]:
-    """Newton-Schulz iteration, in float16 for bfloat16 input, since all values lie near 1."""
+    """Newton-Schulz iteration, in float16 for bfloat16 input, since all values stay below 50."""
     norm = jnp.linalg.norm(x.astype(jnp.float32), axis=(1, 2), keepdims=True)
     dtype = jnp.float16 if x.dtype == jnp.bfloat16 else x.dtype
     unit = (x / jnp.maximum(norm, 1e-20)).astype(dtype)
