@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import logging
 import os
@@ -29,6 +30,7 @@ _console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 def running(logs_to_stderr: bool = False) -> Iterator[None]:
     """Show log lines, and turn what the user can fix into one line and exit status 1."""
     _console.stderr = logs_to_stderr
+    _ignore_abandoned_arrays()
     try:
         with _collecting_seldom(), _showing_logs(), frontend.using(_Terminal()):
             yield
@@ -68,6 +70,22 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.ERROR:  # the command line itself reports the error that ends it
             _console.print(self.format(record))
+
+
+@functools.cache
+def _ignore_abandoned_arrays() -> None:
+    """When one array of a checkpoint fails, Orbax raises and closes its event loop on the others.
+
+    Each of those would print a traceback whenever it ends, so this lasts until the process does.
+    """
+    report = sys.unraisablehook
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = hook
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import dataclasses
 import os
 import re
 import shutil
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from dflash_jax.formats.engine_config import config_of, spec_of
 
 FORMAT_VERSION = 1
 RECORD = "record.json"
+_SETTLING_SECONDS = 10  # what a failed write leaves after this long goes at the next save
 
 
 class Unreadable(UserError):
@@ -63,16 +65,13 @@ def begin_checkpoint(
     partial = path.with_name(f".{path.name}.partial").absolute()
     writes = jax.process_index() == 0
 
-    def clear() -> None:
-        for stale in path.parent.glob(".*.partial*") if writes else ():
-            shutil.rmtree(stale, ignore_errors=True)
-
     @contextlib.contextmanager
     def explained() -> Iterator[None]:
         try:
             yield
         except Exception as error:  # tensorstore reports a full disk as a ValueError
-            clear()
+            if writes:
+                _remove_failed(path.parent)
             code = re.search(r"os_error_code='(\d+)'", str(error))
             cause = os.strerror(int(code[1])) if code else first_line(error)
             raise OSError(
@@ -90,10 +89,28 @@ def begin_checkpoint(
                 partial.rename(path)
 
     with explained():
-        clear()
+        if writes:
+            _remove_partial(path.parent)
         path.parent.mkdir(exist_ok=True)
         saving = ocp.save_checkpointables_async(partial, arrays)
     return finish
+
+
+def _remove_partial(folder: Path) -> bool:
+    """Delete what unfinished writes left, and say whether there was any."""
+    found = list(folder.glob(".*.partial*"))
+    for partial in found:
+        shutil.rmtree(partial, ignore_errors=True)
+    return bool(found)
+
+
+def _remove_failed(folder: Path) -> None:
+    """Orbax raises while other arrays are still being written, and those make the folder again."""
+    _remove_partial(folder)
+    for _ in range(_SETTLING_SECONDS):
+        time.sleep(1)
+        if not _remove_partial(folder):
+            break
 
 
 def read_record(path: Path) -> tuple[DrafterSpec, CheckpointRecord]:

@@ -1,7 +1,6 @@
 import glob
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -166,9 +165,9 @@ def test_a_failed_write_ends_the_run_and_loses_nothing_older(tiny, tmp_path):
     limited = ["bash", "-c", 'ulimit -f 32 && exec "$@"', "bash"]
     command = commands.command(tiny, out, wide | {"train.steps": 16})
     run = subprocess.run([*limited, *command], capture_output=True, text=True)
-    # tensorstore's own threads may print about the writes that Orbax abandoned.
-    assert run.returncode == 1 and not re.search(r'File ".*/orbax/.*py"|/run/\w+\.py', run.stderr)
-    line = re.search(r"error: Cannot write the checkpoint .*", run.stderr)[0]
+    assert run.returncode == 1
+    (line,) = run.stderr.splitlines()
+    assert line.startswith("error: Cannot write the checkpoint")
     assert "checkpoints/15: File too large" in line and line in (out / "train.log").read_text()
     assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["10", "5"]
     assert_equal(saved(out, 10), before)
