@@ -6,17 +6,20 @@ rows until each holds some of the matrices whole, work on those, and trade back.
 
 import collections
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from dflash_jax.drafter.weights import Weights
 from dflash_jax.kernels.interface import Kernels
 from dflash_jax.kernels.products import einsum
-from dflash_jax.kernels.symmetric import is_tall
+from dflash_jax.kernels.symmetric import LEAST_SIZE, is_tall
 from dflash_jax.training.sharding import AXIS, pad_rows
+
+Shape = tuple[int, ...]
 
 _MOMENTUM = 0.95
 _ADAMW_RMS = 0.2
@@ -27,16 +30,25 @@ _STRETCHES = 2, 3
 
 
 def orthogonalize(
-    x: Float[Array, "n rows columns"], kernels: Kernels
-) -> Float[Array, "n rows columns"]:
-    """Newton-Schulz iteration, in float16 for bfloat16 input, since all values stay below 50."""
+    stacks: Sequence[Float[Array, "n rows columns"]], kernels: Kernels
+) -> list[Float[Array, "n rows columns"]]:
+    """Newton-Schulz iteration, on stacks of matrices whose shorter sides are equal."""
+    units, ends = list(map(_of_unit_norm, stacks)), np.cumsum(list(map(len, stacks)))
+    for rounds in _STRETCHES:
+        grams = jnp.concatenate([kernels.symmetric_product(x, x) for x in units])
+        factors = jnp.split(_factor_of_rounds(grams, rounds, kernels), ends[:-1])
+        units = [
+            einsum("nij,njk->nik", *((x, factor) if is_tall(x) else (factor, x)))
+            for x, factor in zip(units, factors, strict=True)
+        ]
+    return [x.astype(stacks[0].dtype) for x in units]
+
+
+def _of_unit_norm(x: Float[Array, "n rows columns"]) -> Float[Array, "n rows columns"]:
+    """In float16 for bfloat16 input, since all values of the iteration stay below 50."""
     norm = jnp.linalg.norm(x.astype(jnp.float32), axis=(1, 2), keepdims=True)
     dtype = jnp.float16 if x.dtype == jnp.bfloat16 else x.dtype
-    unit = (x / jnp.maximum(norm, 1e-20)).astype(dtype)
-    for rounds in _STRETCHES:
-        factor = _factor_of_rounds(kernels.symmetric_product(unit, unit), rounds, kernels)
-        unit = einsum("nij,njk->nik", *((unit, factor) if is_tall(x) else (factor, unit)))
-    return unit.astype(x.dtype)
+    return (x / jnp.maximum(norm, 1e-20)).astype(dtype)
 
 
 def _factor_of_rounds(
@@ -64,15 +76,28 @@ def directions(
     alike, devices = collections.defaultdict(list), lax.axis_size(AXIS)
     for name in gradients:
         alike[whole[name].shape].append(name)
+
+    def gathered(shape: Shape) -> Array:
+        ahead = [gradients[name] + _MOMENTUM * momenta[name] for name in alike[shape]]
+        stack = pad_rows(jnp.stack(ahead).astype(whole[alike[shape][0]].dtype), devices)
+        return _trade(stack, 0, 1)[:, : shape[0]]
+
     updates: Weights = {}
-    for shape, names in alike.items():
-        ahead = [gradients[name] + _MOMENTUM * momenta[name] for name in names]
-        stack = pad_rows(jnp.stack(ahead).astype(whole[names[0]].dtype), devices)
-        own = orthogonalize(_trade(stack, 0, 1)[:, : shape[0]], kernels)
-        own = jnp.pad(own, ((0, 0), (0, -shape[0] % devices), (0, 0)))
-        stack = _trade(own, 1, 0).astype(jnp.float32)
-        updates |= zip(names, stack * (_ADAMW_RMS * math.sqrt(max(shape))), strict=False)
+    for shapes in _done_together(alike):
+        done = orthogonalize(list(map(gathered, shapes)), kernels)
+        for shape, own in zip(shapes, done, strict=True):
+            stack = _trade(jnp.pad(own, ((0, 0), (0, -shape[0] % devices), (0, 0))), 1, 0)
+            scaled = stack.astype(jnp.float32) * (_ADAMW_RMS * math.sqrt(max(shape)))
+            updates |= zip(alike[shape], scaled, strict=False)
     return updates, momenta
+
+
+def _done_together(shapes: Iterable[Shape]) -> Iterable[list[Shape]]:
+    """A stack of small matrices does not fill a card, so it joins those with Grams of its size."""
+    groups = collections.defaultdict(list)
+    for shape in shapes:
+        groups[min(shape) if min(shape) < LEAST_SIZE else shape].append(shape)
+    return groups.values()
 
 
 def _trade(x: Array, split: int, join: int) -> Array:
@@ -94,7 +119,7 @@ def _trade(x: Array, split: int, join: int) -> Array:
     return jnp.concatenate(list(by_sender), join)
 
 
-def muon_flops(shapes: Iterable[tuple[int, ...]], devices: int) -> float:
+def muon_flops(shapes: Iterable[Shape], devices: int) -> float:
     """Of one step on each device. Matrices of a shape are shared out whole.
 
     A symmetric product counts half.

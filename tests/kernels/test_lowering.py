@@ -35,4 +35,4 @@ def test_attention_lowers(backend, dim):
 @pytest.mark.parametrize("backend", ["triton", "hopper"])
 def test_muons_products_lower(backend):
     tall = jax.ShapeDtypeStruct((1, 2048, 1024), jnp.bfloat16)
-    assert_lowers(backend, lambda x: orthogonalize(x, load_kernels(backend)), tall)
+    assert_lowers(backend, lambda x: orthogonalize([x], load_kernels(backend)), tall)

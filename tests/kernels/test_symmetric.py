@@ -47,7 +47,7 @@ def with_spectrum(values, rows, columns, dense=True):
 
 def test_orthogonalizing_in_half_precision_follows_float64(kernels, size):
     x = with_spectrum(1 / np.arange(1, size + 1), size + 128, size)
-    assert_close(orthogonalize(jnp.asarray(x[None]), kernels)[0], by_singular_values(x), 0.02)
+    assert_close(orthogonalize([jnp.asarray(x[None])], kernels)[0][0], by_singular_values(x), 0.02)
 
 
 @pytest.mark.parametrize("dense", [True, False], ids=["dense", "diagonal"])
@@ -55,6 +55,6 @@ def test_orthogonalizing_in_half_precision_follows_float64(kernels, size):
 def test_no_spectrum_makes_the_iteration_diverge(decay, dense):
     scales = np.array([1e-15, 1, 1e15])[:, None, None].astype(jnp.bfloat16)
     x = scales * with_spectrum(np.arange(1, 65.0) ** -decay, 64, 160, dense)
-    found = np.asarray(orthogonalize(jnp.asarray(x), load_kernels("xla")), float)
+    found = np.asarray(orthogonalize([jnp.asarray(x)], load_kernels("xla"))[0], float)
     largest = np.linalg.norm(found, 2, axis=(1, 2))
     assert ((largest > 0.67) & (largest < 1.25)).all()  # exactly, they lie within 0.68 and 1.21
