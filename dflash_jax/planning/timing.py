@@ -53,8 +53,9 @@ def eager_reason(target: TargetSize, card: Card, gpus: int, supply: Supply) -> s
         return None if target.compiled else "target.compile is false"
     if gpus > 1:
         return "it is spread over several GPUs"
-    if target.has_experts and not (9 <= card.capability < 11 and target.item_bytes == 2):
-        return "a CUDA graph holds experts only in bf16, on sm90 and sm100"
+    holds_experts = target.fp8_weights or (9 <= card.capability < 11 and target.item_bytes == 2)
+    if target.has_experts and not holds_experts:
+        return "a CUDA graph holds experts only in fp8, or in bf16 on sm90 and sm100"
     return None if supply.is_worth_compiling else "compiling would not pay for so few packs"
 
 

@@ -85,7 +85,7 @@ class _Forecast:
         item = self._target.item_bytes
         replicas = max(len(config.target.gpus or range(self._gpus)) // size, 1)  # of the first host
         stored = 1 if self._info.in_fp8 else None
-        loaded = dataclasses.replace(self._decoding, shared_bytes=stored, expert_bytes=None)
+        loaded = dataclasses.replace(self._decoding, shared_bytes=stored, expert_bytes=stored)
         self._writing_rate = replicas * job.written_per_second(loaded, self._card, size, item)
         self._data = self._survey(request, tokens, outline.tokens, scratch)
 

@@ -18,7 +18,7 @@ from dflash_jax.planning.placement import gpus_per_replica, split_gpus
 from dflash_jax.planning.splits import Estimate, Split, all_splits, estimate
 from dflash_jax.run.resolve import Hardware, ResolvedRun, resolve
 from dflash_jax.target.info import TargetInfo
-from dflash_jax.target.size import count_weights
+from dflash_jax.target.size import count_layer_weights, count_weights
 from dflash_jax.training.plan import StepPlan
 
 _ASSUMED_TOKENS = 10**8  # JAX must know its GPUs before the data is read
@@ -100,7 +100,7 @@ def fastest(estimates: Iterable[Estimate]) -> Estimate | None:
 
 def target_size(asked: TargetConfig, info: TargetInfo, plan: StepPlan) -> TargetSize:
     weights, multiplied = count_weights(info, max(plan.taps) + 1)
-    narrow = count_weights(info, info.depth)[1] if info.in_fp8 else 0
+    narrow = count_layer_weights(info) if info.in_fp8 else 0
     item, has_experts = _item_bytes(asked), bool(info.experts)
     return TargetSize(weights, multiplied, item, has_experts, asked.compile, narrow)
 
@@ -112,8 +112,8 @@ def replica_size(asked: TargetConfig, info: TargetInfo, gpu_bytes: float) -> int
 
 def weight_bytes(asked: TargetConfig, info: TargetInfo) -> int:
     """As they are loaded, before any is cast to fp8."""
-    weights, of_layers = count_weights(info, info.depth)
-    return weights * _item_bytes(asked) - of_layers * info.stays_in_fp8
+    narrow = count_layer_weights(info) if info.stays_in_fp8 else 0
+    return count_weights(info, info.depth)[0] * _item_bytes(asked) - narrow
 
 
 def _item_bytes(asked: TargetConfig) -> int:

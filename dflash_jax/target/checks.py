@@ -156,8 +156,8 @@ def _choose_extractor(
     graphable = target.device.type == "cuda" and not target.spread  # a graph holds one GPU
     if graphable and compiled is None and routing.waits_for_experts(target):
         log.warning(
-            "target: a CUDA graph holds experts only in bf16, on sm90 and sm100, so it runs "
-            "eagerly, at about 60% of the speed. With target.servers vLLM runs it"
+            "target: a CUDA graph holds experts only in fp8, or in bf16 on sm90 and sm100, so it "
+            "runs eagerly, at about 60% of the speed. With target.servers vLLM runs it"
         )
         return packed
     if not (graphable if compiled is None else compiled):

@@ -192,11 +192,11 @@ def target_of(asked: TargetConfig, with_tokenizer: bool = True) -> TargetInfo:
             "serve and name the result."
         )
     if asked.precision:
-        _check_fp8(asked, info)
+        _check_fp8(asked)
     return dataclasses.replace(info, in_fp8=bool(asked.precision))
 
 
-def _check_fp8(asked: TargetConfig, info: TargetInfo) -> None:
+def _check_fp8(asked: TargetConfig) -> None:
     if asked.servers:
         raise UserError(
             "target.precision=fp8 is for a target in this process. Unset it, and start "
@@ -204,11 +204,6 @@ def _check_fp8(asked: TargetConfig, info: TargetInfo) -> None:
         )
     if asked.dtype == "fp32":
         raise UserError("target.precision=fp8 goes with target.dtype=bf16. Unset one of the two.")
-    if info.experts:
-        raise UserError(
-            f"target.precision=fp8 does not cover experts, which are most of {info.name}. Unset "
-            "it, or have vLLM run the model in fp8 with target.servers."
-        )
 
 
 @quiet_transformers()

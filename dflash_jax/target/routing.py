@@ -4,16 +4,22 @@ In bf16, rounding alone sends some tokens to other experts. Later layers amplify
 ways to run a deep model can differ by a quarter, and a bound that allowed it would catch nothing.
 """
 
+from __future__ import annotations
+
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from dflash_jax.target.load import Target
+if TYPE_CHECKING:
+    from dflash_jax.target.load import Target
 
-_ROUTER = re.compile(r"\.(router|gate)\.(\w+\.)?weight$")
+
+def is_router(weight_name: str) -> bool:
+    return bool(re.search(r"\.(router|gate)\.(\w+\.)?weight$", weight_name))
 
 
 def has_experts(target: Target) -> bool:
@@ -22,7 +28,7 @@ def has_experts(target: Target) -> bool:
 
 def waits_for_experts(target: Target) -> bool:
     """Whether the host loops over them, which no CUDA graph can hold."""
-    if target.device.type != "cuda" or not has_experts(target):
+    if target.device.type != "cuda" or target.in_fp8 or not has_experts(target):
         return False
     major, _ = torch.cuda.get_device_capability(target.device)
     return major not in (9, 10) or target.dtype != torch.bfloat16
@@ -33,7 +39,7 @@ def unsteady_routers(target: Target) -> list[Tensor]:
     if target.dtype == torch.float32 or not has_experts(target):
         return []
     weights = target.layers.named_parameters()
-    return [weight for name, weight in weights if _ROUTER.search(name) and weight.ndim == 2]
+    return [weight for name, weight in weights if is_router(name) and weight.ndim == 2]
 
 
 @contextlib.contextmanager

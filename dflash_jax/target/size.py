@@ -48,6 +48,11 @@ def count_weights(info: TargetInfo, layers: int) -> tuple[int, int]:
     return sum(weight.numel() for weight in target.model.parameters()), round(met)
 
 
+def count_layer_weights(info: TargetInfo) -> int:
+    """With all experts."""
+    return sum(weight.numel() for weight in _without_weights(info).layers.parameters())
+
+
 def decoding_counts(info: TargetInfo) -> dict[str, Any]:
     """The fields of `planning.decoding.Decoding`."""
     target, width = _without_weights(info), info.config.hidden_size

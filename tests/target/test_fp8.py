@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
@@ -13,16 +14,21 @@ from dflash_jax.target.checks import choose_extractor
 from dflash_jax.target.decoding.choice import choose_decoder
 from dflash_jax.target.decoding.interface import Demand
 from dflash_jax.target.features import Graphed, Packed
+from dflash_jax.target.fp8 import reference
 from dflash_jax.target.info import read_target
 from dflash_jax.target.load import Target
 from tests.commands import SMALL, arguments, refusal
 from tests.numeric import assert_close
 from tests.target.test_families import quantize
-from tests.tiny_models import HYBRID, save_target
+from tests.tiny_models import EXPERTS, HYBRID, SLIDING, save_target
 
 # e4m3 keeps 3 bits of mantissa, so a cast is off by 0.21·2⁻³ in the mean square.
 CAST = 0.0265
 FP8 = {"target.precision": "fp8"}
+MIXTURES = {
+    "qwen3_moe": EXPERTS | {"num_experts": 16, "moe_intermediate_size": 48},
+    "gpt_oss": EXPERTS | SLIDING | {"num_local_experts": 16},  # transposed, and with biases
+}
 
 
 @pytest.fixture(params=[[], pytest.param([0], marks=pytest.mark.gpu)], ids=str)
@@ -69,8 +75,9 @@ def test_features_and_answers_take_the_fast_ways_and_stay_near_bf16s(tmp_path, g
     assert choose_decoder(target, Demand(64, 4)).description.startswith("continuous batching")
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
 def test_an_fp8_checkpoint_is_never_expanded_and_is_known_as_the_same_model(
-    tmp_path, gpus, monkeypatch
+    tmp_path, gpus, monkeypatch, kind
 ):
     def as_fp8(name, weight):
         scales = torch.rand([size // 16 for size in weight.shape]) / 64
@@ -78,18 +85,22 @@ def test_an_fp8_checkpoint_is_never_expanded_and_is_known_as_the_same_model(
         return "_proj" in name and {name: values, f"{name}_scale_inv": scales}
 
     def watched(model, *rest, convert=fp8.convert):
-        loaded.append(model.model.layers[0].mlp.up_proj.weight.element_size())
+        loaded.append(model.get_parameter(name).element_size())
         return convert(model, *rest)
 
     options = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
-    quantize(folder := save_target(tmp_path), options, as_fp8)
+    quantize(folder := save_target(tmp_path, kind, **MIXTURES.get(kind, {})), options, as_fp8)
+    part = "experts.down_proj" if kind in MIXTURES else "down_proj.weight"
+    name = f"model.layers.3.mlp.{part}"
     loaded = []
     monkeypatch.setattr(fp8, "convert", watched)
     expanded, kept = load(folder, gpus, False), load(folder, gpus, True)
     assert loaded == [1]
     assert (kept.fingerprint, kept.checksum) == (expanded.fingerprint, expanded.checksum)
-    ours, own = (x.layers[3].mlp.down_proj for x in (kept, expanded))
-    assert_close((ours.weight.float() * ours.scales.T).cpu(), own.weight.float().cpu(), 1.1 * CAST)
+    ours, own = (x.model.get_parameter(name).float().cpu() for x in (kept, expanded))
+    mlp = kept.layers[3].mlp
+    scales = mlp.experts.down_proj_scales if kind in MIXTURES else mlp.down_proj.scales.T
+    assert_close(ours * scales.cpu(), own, 1.1 * CAST)
     assert kept.final_states(np.arange(3, 30)).isfinite().all()
 
 
@@ -117,7 +128,47 @@ def test_it_is_refused_where_it_cannot_run(tiny, tmp_path, command, more, messag
     assert not (tmp_path / "run" / "config.yaml").exists()
 
 
-def test_a_mixture_of_experts_is_pointed_to_servers(tiny, tmp_path):
-    folder = save_target(tmp_path / "model", "qwen3_moe", num_experts=4, num_experts_per_tok=2)
-    words = arguments(tiny, tmp_path / "run", FP8 | {"target.model": folder})
-    assert "does not cover experts" in refusal("plan", *words)
+@pytest.mark.parametrize(("tokens", "experts", "chosen"), [(1, 5, 2), (70, 12, 3), (700, 3, 2)])
+def test_routed_products_follow_float64_with_idle_and_crowded_experts(
+    gpus, tokens, experts, chosen
+):
+    torch.manual_seed(0)
+    x, weights = torch.randn(tokens, 176), torch.randn(experts, 144, 176)
+    likelihood = torch.arange(experts).float().roll(1) ** 3  # the second gets nothing
+    routed = torch.multinomial(likelihood.expand(tokens, -1), chosen).flatten()
+    operands = [*reference.quantize_rows(x), *reference.quantize_rows(weights)]
+    rows, matrices = (operands[n].double() * operands[n + 1] for n in (0, 2))
+    rows = rows.repeat_interleave(chosen, 0)
+    expected = torch.stack([matrices[e] @ row for e, row in zip(routed, rows, strict=True)])
+    product, device = reference.routed_product, "cuda" if gpus else "cpu"
+    if gpus:
+        from dflash_jax.target.fp8.triton import routed_product as product
+    routes = reference.Routes.of(routed.to(device), experts)
+    assert_close(product(*(x.to(device) for x in operands), routes).cpu().double(), expected, 4e-3)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_experts_stay_near_their_own_outputs_and_routers_stay_in_bf16(tmp_path, gpus, kind):
+    folder = save_target(tmp_path, kind, **MIXTURES[kind], initializer_range=0.05)
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    tensors |= {name: torch.randn_like(x) / 50 for name, x in tensors.items() if "_bias" in name}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    plain, target = load(folder, gpus, False), load(folder, gpus, True)
+    assert (target.fingerprint, target.checksum) == (plain.fingerprint, plain.checksum)
+    for name, weight in target.layers.named_parameters():
+        is_matrix = weight.ndim > 1 and "proj" in name and "bias" not in name
+        assert weight.element_size() == (1 if is_matrix else 2), name
+
+    x, (shares, chosen) = torch.randn(90, 32).bfloat16(), torch.rand(90, 16).bfloat16().topk(2)
+    inputs = [tensor.to(target.device) for tensor in (x, chosen, shares)]
+    ours, own = (t.layers[1].mlp.experts(*inputs).float().cpu() for t in (target, plain))
+    assert CAST / 4 < (ours - own).norm() / own.norm() < 3 * CAST
+    assert type(choose_extractor(target, (0, 2), 128, None)) is (Graphed if gpus else Packed)
+    assert "slowly" not in (decoder := choose_decoder(target, Demand(64, 4))).description
+    assert decoder.description.startswith("continuous batching")
+
+
+def test_experts_of_another_build_are_pointed_to_servers(tmp_path, gpus):
+    folder = save_target(tmp_path, "llama4_text", num_local_experts=4, intermediate_size_mlp=48)
+    with pytest.raises(dflash_jax.UserError, match=r"Llama4TextExperts.*target\.servers"):
+        load(folder, gpus, True)

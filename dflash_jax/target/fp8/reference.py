@@ -1,7 +1,9 @@
-"""Casting rows to fp8, in plain torch."""
+"""Casting rows to fp8 and multiplying them by their experts, in plain torch."""
+
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
@@ -14,3 +16,33 @@ def quantize_rows(x: Float[Tensor, "rows in"]) -> tuple[Tensor, Float[Tensor, "r
     wide = x.float()
     scales = (wide.abs().amax(-1, keepdim=True) / LARGEST).clamp(min=LEAST_SCALE)
     return (wide / scales).to(FP8), scales
+
+
+class Routes(NamedTuple):
+    """Each takes one token to one expert. A token's routes are neighbours."""
+
+    experts: Int[Tensor, " routes"]
+    order: Int[Tensor, " routes"]  # sorts them by expert
+    starts: Int[Tensor, " E+1"]  # of each expert's stretch in that order
+
+    @staticmethod
+    def of(experts: Int[Tensor, " routes"], count: int) -> "Routes":
+        ascending, order = experts.sort()
+        everyone = torch.arange(count + 1, device=experts.device, dtype=experts.dtype)
+        return Routes(experts, order, torch.searchsorted(ascending, everyone))
+
+
+def routed_product(
+    x: Float[Tensor, "rows in"],
+    x_scales: Float[Tensor, "rows 1"],
+    weights: Float[Tensor, "E out in"],
+    weight_scales: Float[Tensor, "E out 1"],
+    routes: Routes,
+) -> Float[Tensor, "routes out"]:
+    """In bf16. `x` has a row for each token, or for each route."""
+    rows = (x.float() * x_scales).repeat_interleave(len(routes.experts) // len(x), 0)
+    out = rows.new_empty(len(rows), weights.shape[1])
+    for expert, (weight, scales) in enumerate(zip(weights, weight_scales, strict=True)):
+        own = routes.experts == expert
+        out[own] = rows[own] @ (weight.float() * scales).T
+    return out.bfloat16()
