@@ -7,6 +7,7 @@ STEP/record.json  format version, the drafter's config.json and vocabulary, and 
 
 import contextlib
 import dataclasses
+import importlib
 import os
 import re
 import shutil
@@ -17,7 +18,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint.experimental.v1 as ocp
 import pydantic
 
 from dflash_jax.drafter.spec import DrafterSpec
@@ -50,6 +50,11 @@ class CheckpointRecord(pydantic.BaseModel, frozen=True, strict=True):
     wandb_id: str | None = None
 
 
+def _orbax() -> Any:
+    """Its import takes a second or two, which a run's first step need not wait for."""
+    return importlib.import_module("orbax.checkpoint.experimental.v1")
+
+
 def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdigit())
 
@@ -63,7 +68,7 @@ def begin_checkpoint(
     since Orbax runs some of its own. The first process does the writing.
     """
     partial = path.with_name(f".{path.name}.partial").absolute()
-    writes = jax.process_index() == 0
+    writes, orbax = jax.process_index() == 0, _orbax()
 
     @contextlib.contextmanager
     def explained() -> Iterator[None]:
@@ -92,7 +97,7 @@ def begin_checkpoint(
         if writes:
             _remove_partial(path.parent)
         path.parent.mkdir(exist_ok=True)
-        saving = ocp.save_checkpointables_async(partial, arrays)
+        saving = orbax.save_checkpointables_async(partial, arrays)
     return finish
 
 
@@ -138,9 +143,9 @@ def stored_spec(folder: Path) -> DrafterSpec:
 
 def read_checkpoint(path: Path, parts: Sequence[str]) -> tuple[DrafterSpec, dict[str, Any]]:
     """The drafter's spec and the named parts, as numpy arrays."""
-    spec, _ = read_record(path)
+    (spec, _), orbax = read_record(path), _orbax()
     try:
-        arrays = ocp.load_checkpointables(path.absolute(), dict.fromkeys(parts))
+        arrays = orbax.load_checkpointables(path.absolute(), dict.fromkeys(parts))
     except Exception as error:  # Orbax and tensorstore raise many kinds
         raise Unreadable(f"Cannot read the checkpoint {path}: {first_line(error)}.") from None
     check_weights(Stored(spec, arrays["weights"], {}), path)

@@ -72,24 +72,30 @@ def directions(
     gradients: Weights, momenta: Weights, whole: Weights, kernels: Kernels
 ) -> tuple[Weights, Weights]:
     """This device's rows of each update, and its new momenta. Runs inside `shard_map`."""
-    momenta = {name: _MOMENTUM * momenta[name] + g for name, g in gradients.items()}
     alike, devices = collections.defaultdict(list), lax.axis_size(AXIS)
     for name in gradients:
         alike[whole[name].shape].append(name)
 
-    def gathered(shape: Shape) -> Array:
-        ahead = [gradients[name] + _MOMENTUM * momenta[name] for name in alike[shape]]
-        stack = pad_rows(jnp.stack(ahead).astype(whole[alike[shape][0]].dtype), devices)
-        return _trade(stack, 0, 1)[:, : shape[0]]
+    def advanced(name: str, momentum: Array) -> Array:
+        return _MOMENTUM * momentum + gradients[name]
+
+    stacks, new_momenta = {}, {}
+    for shape, names in alike.items():
+        old = [momenta[name] for name in names]
+        ahead = jnp.stack([advanced(name, advanced(name, momenta[name])) for name in names])
+        # The old momenta are overwritten only after this has read them, so XLA need not copy them.
+        ahead, old = lax.optimization_barrier((ahead.astype(whole[names[0]].dtype), old))
+        new_momenta |= dict(zip(names, map(advanced, names, old), strict=True))
+        stacks[shape] = _trade(pad_rows(ahead, devices), 0, 1)[:, : shape[0]]
 
     updates: Weights = {}
     for shapes in _done_together(alike):
-        done = orthogonalize(list(map(gathered, shapes)), kernels)
+        done = orthogonalize([stacks[shape] for shape in shapes], kernels)
         for shape, own in zip(shapes, done, strict=True):
             stack = _trade(jnp.pad(own, ((0, 0), (0, -shape[0] % devices), (0, 0))), 1, 0)
             scaled = stack.astype(jnp.float32) * (_ADAMW_RMS * math.sqrt(max(shape)))
             updates |= zip(alike[shape], scaled, strict=False)
-    return updates, momenta
+    return updates, new_momenta
 
 
 def _done_together(shapes: Iterable[Shape]) -> Iterable[list[Shape]]:

@@ -22,6 +22,7 @@ from dflash_jax.training.state import STATE_SPECS, State, abstract_state
 
 # The seed's own stream initialises the weights. Its last branches are kept for these.
 _ANCHORS, _SAMPLE = 2**31 - 1, 2**31 - 2
+_SMALL = 2**21  # values
 
 
 class Batch(NamedTuple):
@@ -97,12 +98,20 @@ def local_gradients(
     return lax.scan(accumulate, (zeros, jnp.zeros(3)), work)[0]
 
 
+def _sum_of_squares(gradients: Weights) -> Float[Array, ""]:
+    """Each array takes two kernels, which for a small one cost more than joining it to others."""
+    parts = [g for g in gradients.values() if g.size >= _SMALL]
+    if small := [g.ravel() for g in gradients.values() if g.size < _SMALL]:
+        parts.append(lax.optimization_barrier(jnp.concatenate(small)))
+    return jnp.stack([jnp.square(g.astype(jnp.float32)).sum() for g in parts]).sum()
+
+
 def _step(
     plan: StepPlan, state: State, frozen: Frozen, batch: Batch, rate: Float[Array, ""]
 ) -> tuple[State, Metrics]:
     gradients, sums = local_gradients(plan, state.weights, frozen, batch)
     gradients = jax.tree.map(sharding.reduce_scatter, gradients)
-    squares = sum(jnp.square(g.astype(jnp.float32)).sum() for g in gradients.values())
+    squares = _sum_of_squares(gradients)
     loss, accepted, anchors, squares = lax.psum(jnp.append(sums, squares), AXIS)
 
     norm = jnp.sqrt(squares)

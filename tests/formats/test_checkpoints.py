@@ -34,7 +34,7 @@ def test_a_write_that_lands_after_the_failure_is_removed_too(tmp_path, monkeypat
         raise ValueError("Failed writing [os_error_code='28']")
 
     failing = types.SimpleNamespace(result=fail)
-    monkeypatch.setattr(checkpoints.ocp, "save_checkpointables_async", lambda *_: failing)
+    monkeypatch.setattr(checkpoints._orbax(), "save_checkpointables_async", lambda *_: failing)
     record = checkpoints.CheckpointRecord(step=1)
     with pytest.raises(OSError, match="No space left on device"):
         checkpoints.begin_checkpoint(tmp_path / "1", plan_with().spec, {}, record)()

@@ -14,7 +14,6 @@ from dflash_jax.kernels.products import einsum
 Head = Float[Array, "V H"] | fp8.Quantized
 
 CHUNK_LOGITS = 240_000_000  # 480 MB in bf16, and enough rows to keep a GPU's product efficient
-_GROUP = 128
 
 
 class LogitTransform(NamedTuple):
@@ -67,12 +66,16 @@ def greedy_tokens(hidden: Float[Array, "rows H"], head: Float[Array, "V H"]) -> 
 def top_tokens(
     logits: Float[Array, "rows V"], count: int
 ) -> tuple[Float[Array, "rows count"], Int[Array, "rows count"]]:
-    """`lax.top_k`, searching only the groups of tokens whose peaks are among the top ones."""
+    """`lax.top_k`, searching only the groups of tokens whose peaks are among the top ones.
+
+    Both searches sort whole rows, so the groups' size makes those about equally long.
+    """
     rows, vocabulary = logits.shape
-    if vocabulary < 2 * count * _GROUP:
+    if vocabulary < 16 * count:
         return lax.top_k(logits, count)
-    padded = jnp.pad(logits, ((0, 0), (0, -vocabulary % _GROUP)), constant_values=-jnp.inf)
-    groups = padded.reshape(rows, -1, _GROUP)
+    size = 1 << (vocabulary // count).bit_length() // 2
+    padded = jnp.pad(logits, ((0, 0), (0, -vocabulary % size)), constant_values=-jnp.inf)
+    groups = padded.reshape(rows, -1, size)
     chosen = lax.top_k(groups.max(-1), count)[1]
     values, at = lax.top_k(groups[jnp.arange(rows)[:, None], chosen].reshape(rows, -1), count)
-    return values, jnp.take_along_axis(chosen, at // _GROUP, 1) * _GROUP + at % _GROUP
+    return values, jnp.take_along_axis(chosen, at // size, 1) * size + at % size

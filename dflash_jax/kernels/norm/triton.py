@@ -19,6 +19,8 @@ from dflash_jax.kernels.triton_call import Ref, pieces_of, triton_call
 
 _F32 = jnp.float32
 _Shape = jax.ShapeDtypeStruct
+_TILE = 4096  # values that a program takes at once, unless one row has more
+_SUMMED_ROWS = 16  # by a program of the backward pass, for the weight's gradient
 
 
 def add_norm(
@@ -70,6 +72,11 @@ def _weights(ref: Ref, pieces: list[Any]) -> list[Array]:
     return [ref[piece].astype(_F32)[None] for piece in pieces]
 
 
+def _rows_at_once(x: Array) -> int:
+    wanted = max(_TILE // x.shape[1], 1)
+    return math.gcd(len(x), _SUMMED_ROWS, 1 << (wanted.bit_length() - 1))
+
+
 def _warps(width: int) -> int:
     return 8 if width >= 4096 else 4
 
@@ -83,10 +90,10 @@ def _add_norm_rows(
 
 @functools.partial(jax.jit, static_argnums=3)
 def _add_norm(x: Array, update: Array | None, weight: Array, eps: float) -> tuple[Array, Array]:
-    pieces = pieces_of(x.shape[1])
+    pieces, rows = pieces_of(x.shape[1]), _rows_at_once(x)
 
     def kernel(terms: list[Ref], weight_ref: Ref, normed_ref: Ref, *total_ref: Ref) -> None:
-        row = pl.ds(pl.program_id(0), 1)
+        row = pl.ds(pl.program_id(0) * rows, rows)
         total = [functools.reduce(jnp.add, [ref[row, piece] for ref in terms]) for piece in pieces]
         unit, _ = _unit([part.astype(_F32) for part in total], eps)
         for piece, part, u, w in zip(
@@ -97,7 +104,7 @@ def _add_norm(x: Array, update: Array | None, weight: Array, eps: float) -> tupl
                 ref[row, piece] = part
 
     terms = [x] if update is None else [x, update]
-    call = triton_call(kernel, "add_norm", [x] * len(terms), (len(x),), _warps(x.shape[1]))
+    call = triton_call(kernel, "add_norm", [x] * len(terms), (len(x) // rows,), _warps(x.shape[1]))
     normed, *total = call(terms, weight)
     return total[0] if total else x, normed
 
@@ -110,15 +117,15 @@ def _add_norm_forward(x: Array, update: Array | None, weight: Array, eps: float)
 @functools.partial(jax.jit, static_argnums=0)
 def _add_norm_backward(eps: float, saved: Any, cotangents: tuple[Array, Array]) -> Any:
     x, weight, has_update = saved
-    pieces, each = pieces_of(x.shape[1]), math.gcd(len(x), 16)
+    pieces, rows, each = pieces_of(x.shape[1]), _rows_at_once(x), math.gcd(len(x), _SUMMED_ROWS)
 
     def kernel(
         x_ref: Ref, w_ref: Ref, d_total: Ref, d_normed: Ref, dx_ref: Ref, dw_ref: Ref
     ) -> None:
         program, weights = pl.program_id(0), _weights(w_ref, pieces)
 
-        def one_row(i: Array, sums: list[Array]) -> list[Array]:
-            row = pl.ds(program * each + i, 1)
+        def some_rows(i: Array, sums: list[Array]) -> list[Array]:
+            row = pl.ds(program * each + i * rows, rows)
             passed = _load(d_total, row, pieces)
             dx, dw = _norm_gradients(
                 _load(x_ref, row, pieces), _load(d_normed, row, pieces), weights, eps
@@ -127,7 +134,8 @@ def _add_norm_backward(eps: float, saved: Any, cotangents: tuple[Array, Array]) 
                 dx_ref[row, piece] = (a + b).astype(x.dtype)
             return [a + b for a, b in zip(sums, dw, strict=True)]
 
-        sums = lax.fori_loop(0, each, one_row, [jnp.zeros(piece.size, _F32) for piece in pieces])
+        nothing = [jnp.zeros(piece.size, _F32) for piece in pieces]
+        sums = lax.fori_loop(0, each // rows, some_rows, nothing)
         for piece, total in zip(pieces, sums, strict=True):
             dw_ref[program, piece] = total
 
