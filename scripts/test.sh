@@ -10,6 +10,7 @@ if [[ " $* " == *" --gpu "* ]]; then
   # A GPU machine often has an image with JAX and torch, and no network to install others.
   if [ ! -e .venv ] && "${PYTHON:-python3}" -c 'import flax, torch, transformers, xdist' 2>/dev/null; then
     python=${PYTHON:-python3}
+    export PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=${PYTHONPYCACHEPREFIX:-$PWD/.pytest_cache/bytecode}
     echo "Using the packages that $python has. For the pinned ones, run scripts/setup.sh --dev first."
   fi
 fi

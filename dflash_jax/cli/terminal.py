@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import functools
 import gc
-import importlib.util
 import logging
 import os
 import signal
@@ -19,8 +18,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.text import Text
 
 from dflash_jax import frontend
+from dflash_jax.cli.bytecode import keep_bytecode
 from dflash_jax.errors import Terminated, UserError, first_line
-from dflash_jax.files import cache_home
 from dflash_jax.frontend import Advance, Frontend
 from dflash_jax.logs import logging_to, printable, public_logger
 from dflash_jax.run.cluster import Cluster
@@ -33,7 +32,7 @@ def running(logs_to_stderr: bool = False) -> Iterator[None]:
     """Show log lines, and turn what the user can fix into one line and exit status 1."""
     _console.stderr = logs_to_stderr
     _ignore_abandoned_arrays()
-    _keep_bytecode()
+    keep_bytecode()
     try:
         with _collecting_seldom(), _showing_logs(), frontend.using(_Terminal()):
             yield
@@ -89,18 +88,6 @@ def _ignore_abandoned_arrays() -> None:
 
     sys.unraisablehook = hook
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
-
-
-def _keep_bytecode() -> None:
-    """Many images have packages without bytecode, and tell Python to write none beside them.
-
-    Every start would then compile torch's and transformers' sources anew, so our cache keeps it.
-    """
-    torch = importlib.util.find_spec("torch")
-    is_compiled = torch and os.path.exists(torch.cached or "")
-    if sys.dont_write_bytecode and not (is_compiled or sys.pycache_prefix):
-        sys.pycache_prefix, sys.dont_write_bytecode = str(cache_home() / "bytecode"), False
-        os.environ |= {"PYTHONPYCACHEPREFIX": sys.pycache_prefix, "PYTHONDONTWRITEBYTECODE": ""}
 
 
 @contextlib.contextmanager

@@ -188,6 +188,9 @@ class OptimConfig(_Section, frozen=True):
 
 
 class TrainConfig(_Section, frozen=True):
+    best: Switch = _key(
+        False, "Settings that are not given are the best that we know for the target.", fixed=True
+    )
     steps: Unset[Index] = _key(None, "Optimizer steps. Default: enough for the epochs.")
     epochs: Unset[Annotated[float, Number(above=0, most=1e6)]] = _key(
         None, "Passes over the data. Default: 6."

@@ -18,6 +18,7 @@ from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.errors import UserError
 from dflash_jax.planning.arithmetic import optimizer_flops, pack_flops
 from dflash_jax.planning.job import block_size_passes, closing_seconds
+from dflash_jax.run.best import best_settings
 from dflash_jax.run.cluster import Cluster
 from dflash_jax.run.decisions import Fit
 from dflash_jax.run.devices import Placement
@@ -73,7 +74,7 @@ def fit_to_clock(
     for prefixes, group in [] if placement.on_gpu else _ON_A_CPU:
         if not any(key.startswith(prefixes) and value is not None for key, value in asked.items()):
             settings |= group
-    config = build(asked | settings)
+    config = build(asked | settings | best_settings(asked | settings, info))
     costs = _costs(config, info, placement, existing, cluster)
     left = cluster.from_leader(left)
     writing = config.train.writing_share * request.writes

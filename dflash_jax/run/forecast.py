@@ -18,6 +18,7 @@ from dflash_jax.planning.decoding import Decoding
 from dflash_jax.planning.speedup import CONCURRENCIES, Engine
 from dflash_jax.planning.splits import Advice, BreakEven, Estimate, Plan, Split, all_splits
 from dflash_jax.run.architecture import drafter_settings, find_origin
+from dflash_jax.run.best import best_settings
 from dflash_jax.run.gain import found_card
 from dflash_jax.run.isolation import library_defaults
 from dflash_jax.run.pacing import EVALUATIONS
@@ -69,13 +70,14 @@ class _Forecast:
         assert machines.card and machines.gpus
         (self._card_name, self._card), self._gpus = machines.card, machines.gpus
         self._hosts, self._price = machines.hosts, machines.price
-        # No estimate depends on the back end, and this machine's jax need not be the run's.
-        self._settings = request.settings | {"train.attention": "xla"}
-        self._config = config = build(self._settings)
         self._is_written = request.writes and request.folder.has_checkpoint()
         self._writes = request.writes and not (self._is_written or exists)
         reads = bool(request.given_data) or self._is_written
-        self._info = target_of(config.target, reads)
+        self._info = target_of(request.config.target, reads)
+        # No estimate depends on the back end, and this machine's jax need not be the run's.
+        self._settings = request.settings | {"train.attention": "xla"}
+        self._settings |= best_settings(request.settings, self._info)
+        self._config = config = build(self._settings)
         self._existing = find_origin(config.drafter, request.folder, self._info).spec
         outline, _ = outline_step(config, self._info, self._hardware(1), self._existing)
         self._target = target_size(config.target, self._info, outline)

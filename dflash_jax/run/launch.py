@@ -18,6 +18,7 @@ from dflash_jax.formats.serving import serving
 from dflash_jax.logs import log, logging_to
 from dflash_jax.planning.arithmetic import weight_count
 from dflash_jax.run.architecture import find_origin
+from dflash_jax.run.best import best_settings
 from dflash_jax.run.budget import fit_to_clock
 from dflash_jax.run.checkpointer import read_newest
 from dflash_jax.run.clock import WRITING, Clock
@@ -51,6 +52,7 @@ def train(request: RunRequest, cluster: Cluster) -> TrainedRun:
     with contextlib.ExitStack() as stack:
         with logging_to(early := logging.handlers.BufferingHandler(10_000)):
             info = target_of(config.target)
+            config = request.with_settings(best_settings(request.settings, info)).config
             placement = place(config, info, cluster)
             origin = find_origin(config.drafter, folder, info)
             outline_step(config, info, placement.hardware, origin.spec)
@@ -60,6 +62,9 @@ def train(request: RunRequest, cluster: Cluster) -> TrainedRun:
                 )
                 request = request.with_settings(check(fit.settings))
                 _describe_fit(fit.settings, config)
+            if chosen := best_settings(request.settings, info):
+                request = request.with_settings(chosen)
+                log.info("best: %s", " ".join(f"{key}={value}" for key, value in chosen.items()))
             served = stack.enter_context(_servers(request, info, placement, origin.spec, cluster))
             records = list(early.buffer)
 

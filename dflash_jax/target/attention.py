@@ -54,16 +54,18 @@ class SlicedDocuments(_Documents):
     """For eager code: one causal attention call for each document."""
 
     def __init__(self, positions: Int[np.ndarray, " T"], on_device: Int[Tensor, " T"]) -> None:
-        self._spans, self.positions = document_spans(positions), on_device
+        self._lengths = [span.stop - span.start for span in document_spans(positions)]
+        self.positions = on_device
         self.windows: set[int | None] = set()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         scale, window, sinks = options.uncapped()
         self.windows.add(window)
         parts = []
-        for span in self._spans:
-            length, band = span.stop - span.start, None
-            own = q[:, :, span], k[:, :, span], v[:, :, span]
+        queries, keys, values = (x.split(self._lengths, 2) for x in (q, k, v))
+        for n, length in enumerate(self._lengths):
+            own: tuple[Tensor, Tensor, Tensor] = queries[n], keys[n], values[n]
+            band = None
             own = own if sinks is None else _behind_sink(*own, sinks / scale)
             if window and window < length:
                 rows = own[0].shape[2]
@@ -72,8 +74,8 @@ class SlicedDocuments(_Documents):
             out = torch.nn.functional.scaled_dot_product_attention(
                 *own, band, is_causal=band is None, scale=scale, enable_gqa=True
             )
-            parts.append(out[:, :, -length:, : v.shape[-1]].transpose(1, 2))
-        return torch.cat(parts, dim=1)
+            parts.append(out if sinks is None else out[:, :, 1:, : v.shape[-1]])
+        return torch.cat(parts, dim=2).transpose(1, 2).contiguous()
 
 
 def _behind_sink(

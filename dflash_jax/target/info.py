@@ -285,6 +285,10 @@ def _first_stated(key: str, *configs: Any) -> Any:
     return next(filter(None, (getattr(config, key, None) for config in configs)), None)
 
 
+def is_router(weight_name: str) -> bool:
+    return bool(re.search(r"\.(router|gate)\.(\w+\.)?weight$", weight_name))
+
+
 def load_error(name: str, error: Exception) -> UserError:
     if "trust_remote_code" in str(error):
         return UserError(

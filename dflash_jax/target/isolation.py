@@ -14,6 +14,9 @@ def torch_defaults() -> Iterator[None]:
     """torch as a fresh process has it. The caller's settings and random state come back after."""
     with contextlib.ExitStack() as undo:
         undo.callback(release_memory)
+        if not gc.get_freeze_count():  # or each collection walks all modules, for half a second
+            gc.freeze()
+            undo.callback(gc.unfreeze)
         undo.enter_context(quiet_transformers())
         started = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         undo.enter_context(torch.random.fork_rng(started))

@@ -7,19 +7,16 @@ ways to run a deep model can differ by a quarter, and a bound that allowed it wo
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from dflash_jax.target.info import is_router
+
 if TYPE_CHECKING:
     from dflash_jax.target.load import Target
-
-
-def is_router(weight_name: str) -> bool:
-    return bool(re.search(r"\.(router|gate)\.(\w+\.)?weight$", weight_name))
 
 
 def has_experts(target: Target) -> bool:

@@ -79,7 +79,8 @@ def directions(
     def advanced(name: str, momentum: Array) -> Array:
         return _MOMENTUM * momentum + gradients[name]
 
-    stacks, new_momenta = {}, {}
+    stacks: dict[Shape, Array] = {}
+    new_momenta: Weights = {}
     for shape, names in alike.items():
         old = [momenta[name] for name in names]
         ahead = jnp.stack([advanced(name, advanced(name, momenta[name])) for name in names])

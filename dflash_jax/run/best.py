@@ -1,0 +1,39 @@
+"""What `train.best` stands for on a given target. docs/recipes.md has the search behind it."""
+
+import math
+
+from dflash_jax.config.keys import Settings
+from dflash_jax.drafter.variants.dflash2 import DFlash2
+from dflash_jax.target.info import TargetInfo
+
+
+def best_settings(given: Settings, info: TargetInfo) -> Settings:
+    """Those to add. A resumed run is given every key, so a later release changes nothing in it."""
+    if not given.get("train.best"):
+        return {}
+    hidden = info.config.hidden_size
+    found: Settings = {}
+    # Each group yields to the keys before it, which it might contradict.
+    groups: list[tuple[tuple[str, ...], Settings]] = [
+        (("drafter.init_from", "drafter.vocabulary"), _kind(hidden)),
+        (("drafter.init_from", "drafter.layer_types", "drafter.window"), _window(hidden)),
+        ((), {"loss.vocabulary": "sampled"}),
+    ]
+    for stronger, group in groups:
+        if not any(key in given for key in stronger):
+            found |= group
+    return {key: value for key, value in found.items() if key not in given}
+
+
+def _kind(hidden: int) -> Settings:
+    """Every engine that serves a plain drafter for a target serves DFlash 2 for it too."""
+    return {} if hidden % DFlash2.conv_group_size else {"drafter.kind": "dflash2"}
+
+
+def _window(hidden: int) -> Settings:
+    """From our 256 at width 576 to speculators' 2,048 at 4,096: larger models write longer chats.
+
+    llama.cpp needs to be told whether blocks are causal.
+    """
+    window = min(max(2 ** round(math.log2(hidden / 2)), 256), 2048)
+    return {"drafter.window": window, "drafter.causal": False}

@@ -1,0 +1,60 @@
+"""The `best` recipe: what it chooses, what it yields to, and that a run keeps its choice."""
+
+import json
+import types
+
+import pytest
+
+from dflash_jax.config.stored import read_stored
+from dflash_jax.formats.engine import read_export
+from dflash_jax.formats.serving import serving_commands
+from dflash_jax.run.best import best_settings
+from tests.commands import arguments, invoke
+
+
+def chosen(hidden, given=None):
+    info = types.SimpleNamespace(config=types.SimpleNamespace(hidden_size=hidden))
+    return best_settings({"train.best": True} | (given or {}), info)
+
+
+def succeeds(*words):
+    result = invoke(*words)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def test_the_window_grows_with_the_target():
+    windows = [chosen(hidden)["drafter.window"] for hidden in (32, 576, 2048, 4096, 16384)]
+    assert windows == [256, 256, 1024, 2048, 2048]
+
+
+@pytest.mark.parametrize(
+    ("given", "left_out"),
+    [
+        ({"train.best": False}, ""),
+        ({"drafter.init_from": "old"}, "drafter."),
+        ({"drafter.window": None}, ("drafter.window", "drafter.causal")),
+        ({"drafter.layer_types": ["full"]}, ("drafter.window", "drafter.layers")),
+        ({"drafter.vocabulary": 99}, "drafter.kind"),
+        ({"loss.vocabulary": "all"}, "loss.vocabulary"),
+    ],
+)
+def test_it_yields_to_what_is_given(given, left_out):
+    assert any(key.startswith(left_out) for key in chosen(576))
+    assert not any(key.startswith(left_out) for key in chosen(576, given))
+
+
+def test_all_engines_serve_it_and_a_later_release_resumes_it_unchanged(tiny, tmp_path, monkeypatch):
+    out = tmp_path / "run"
+    planned = json.loads(succeeds("plan", "best", *arguments(tiny, out), "--json").stdout)
+    assert "best: " in succeeds("train", "best", *arguments(tiny, out)).output
+    stored, export = read_stored(out / "config.yaml"), read_export(out / "export")
+    expected = {key: x for key, x in chosen(32).items() if key != "drafter.layers"}
+    assert {key: stored[key] for key in expected} == expected and stored["drafter.layers"] == 1
+    assert planned["drafter"]["drafter.window"] == 256
+    commands = serving_commands(export.spec, {"target_model_type": "qwen3"}, "model", "drafter")
+    assert commands.keys() == {"vLLM", "SGLang", "llama.cpp"}
+
+    monkeypatch.setattr("dflash_jax.run.best._window", lambda hidden: {"drafter.window": 8})
+    succeeds("train", "best", *arguments(tiny, out, {"train.steps": 5}))
+    assert read_stored(out / "config.yaml") == stored | {"train.steps": 5}
