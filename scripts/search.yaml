@@ -3,6 +3,7 @@ seconds: 8
 packs: 210
 common:
   data.eval_prompts: 256
+  train.packs_per_step: 1
   drafter.mask_token_id: 16
   drafter.window: 256
   drafter.causal: false
