@@ -23,6 +23,7 @@ from workloads import TARGETS
 
 CHATS, PROMPT, ANSWER = 400, 8, 4096 - 8 - 4
 MASK = 3  # the first token that is not the template's
+SETTLED = 12  # a logged speed is that of the last ten steps
 COMMAND = [sys.executable, "-m", "dflash_jax"]
 
 
@@ -54,10 +55,13 @@ def train(words: list[Any], last_step: int | None) -> None:
 
 
 def speeds(out: Path) -> dict[str, float]:
-    """From the second half of the steps."""
+    """From the steps whose speed no longer averages over the slow first ones."""
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     steps = [row for row in rows if "step_ms" in row]
-    names, steady = ("step_ms", "tokens_per_s", "target_wait"), steps[len(steps) // 2 :]
+    names, steady = (
+        ("step_ms", "tokens_per_s", "target_wait"),
+        [row for row in steps if row["step"] >= SETTLED],
+    )
     [first] = re.findall(r"(\S+) s after the start", (out / "train.log").read_text())
     found = {name: round(statistics.median(row[name] for row in steady), 2) for name in names}
     return found | {"first_step_s": float(first)}
@@ -72,6 +76,8 @@ def main() -> None:
     parser.add_argument("--to-the-end", action="store_true")
     parser.add_argument("--inputs-only", action="store_true", help="write the model and stop")
     args = parser.parse_intermixed_args()
+    if args.steps < SETTLED:
+        parser.error(f"--steps must be at least {SETTLED}")
     folder, out = args.folder, args.folder / "run"
     if args.inputs_only:
         return write_inputs(folder, args.shape)
