@@ -1,6 +1,6 @@
 # The trials behind the `best` recipe, for SmolLM2-135M-Instruct. search_recipes.py runs them.
-seconds: 8
-packs: 210
+seconds: 7
+packs: 260
 common:
   data.eval_prompts: 256
   train.packs_per_step: 1
