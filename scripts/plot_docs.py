@@ -12,9 +12,9 @@ COLOURS = ["#b5b5b0", "#77776f", "#2f6db3", "#e08a1e"]
 
 
 def performance() -> None:
-    """From the first table of its page."""
+    """From its page's table of trainers."""
     blocks = (DOCS / "performance.md").read_text().split("\n\n")
-    table = next(block for block in blocks if block.startswith("|")).splitlines()
+    table = next(block for block in blocks if block.startswith("| Trainer")).splitlines()
     header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in table)
     figure = Figure(figsize=(10, 2.6), layout="constrained")
     for column, axes in enumerate(figure.subplots(1, len(header) - 1, sharey=True), start=1):

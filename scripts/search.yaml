@@ -1,9 +1,8 @@
-# The trials behind the `best` recipe, for SmolLM2-135M-Instruct. search_recipes.py runs them.
+# Trials for the `best` recipe on SmolLM2-135M-Instruct, as search_recipes.py takes them.
 seconds: 7
 packs: 260
 common:
   data.eval_prompts: 256
-  train.packs_per_step: 1
   drafter.mask_token_id: 16
   drafter.window: 256
   drafter.causal: false

@@ -1,6 +1,6 @@
 """Train many drafters for one target at equal time, and compare them on its held-out prompts.
 
-    dflash-jax generate --target MODEL --rows 5500 --out chats.jsonl
+    dflash-jax generate --target MODEL --rows 6500 --out chats.jsonl generate.max_new_tokens=512
     python scripts/search_recipes.py scripts/search.yaml target.model=MODEL data.path=chats.jsonl
 
 The file has `seconds` of training, `packs` of data, `common` settings, and `trials` of settings
@@ -141,7 +141,6 @@ class Search:
         runs = {run.plan: run for run in self.runs.values()}
         warm = {plan: self.train(run, self.fresh(run), 2, 1) for plan, run in runs.items()}
         print("timing the steps", file=sys.stderr, flush=True)
-        time.sleep(1)
         seconds = {}
         for plan, run in runs.items():
             began = time.perf_counter()
@@ -174,7 +173,8 @@ def main() -> None:
         for name, trial in asked["trials"].items()
     }
     with tempfile.TemporaryDirectory() as out, library_defaults(), keeping_compiled_programs():
-        common = asked["common"] | dict(word.split("=", 1) for word in args.words) | {"out": out}
+        common = asked["common"] | dict(word.split("=", 1) for word in args.words)
+        common |= {"out": out, "train.packs_per_step": 1}
         trials = {name: build(gather(None, common | own)) for name, own in asked["trials"].items()}
         search = Search(gather(None, common), trials, max(packs for _, packs in scales.values()))
         step = search.step_seconds()

@@ -1,10 +1,12 @@
-"""What `train.best` stands for on a given target. docs/recipes.md has the search behind it."""
+"""What `train.best` stands for on a given target. docs/recipes.md has the evidence."""
 
 import math
 
 from dflash_jax.config.keys import Settings
 from dflash_jax.drafter.variants.dflash2 import DFlash2
 from dflash_jax.target.info import TargetInfo
+
+_LARGE = 2048  # hidden size
 
 
 def best_settings(given: Settings, info: TargetInfo) -> Settings:
@@ -15,7 +17,7 @@ def best_settings(given: Settings, info: TargetInfo) -> Settings:
     found: Settings = {}
     # Each group yields to the keys before it, which it might contradict.
     groups: list[tuple[tuple[str, ...], Settings]] = [
-        (("drafter.init_from", "drafter.vocabulary"), _kind(hidden)),
+        (("drafter.init_from", "drafter.kind", "drafter.vocabulary"), _kind_and_loss(hidden)),
         (("drafter.init_from", "drafter.layer_types", "drafter.window"), _window(hidden)),
         ((), {"loss.vocabulary": "sampled"}),
     ]
@@ -25,9 +27,14 @@ def best_settings(given: Settings, info: TargetInfo) -> Settings:
     return {key: value for key, value in found.items() if key not in given}
 
 
-def _kind(hidden: int) -> Settings:
-    """Every engine that serves a plain drafter for a target serves DFlash 2 for it too."""
-    return {} if hidden % DFlash2.conv_group_size else {"drafter.kind": "dflash2"}
+def _kind_and_loss(hidden: int) -> Settings:
+    """DFlash 2 learns more from a step, but a small one's step takes a third longer.
+
+    Every engine that serves a plain drafter for a target serves DFlash 2 for it too.
+    """
+    if hidden >= _LARGE and not hidden % DFlash2.conv_group_size:
+        return {"drafter.kind": "dflash2"}
+    return {"loss.terms": {"kl": 1.0}}
 
 
 def _window(hidden: int) -> Settings:

@@ -23,9 +23,10 @@ def succeeds(*words):
     return result
 
 
-def test_the_window_grows_with_the_target():
-    windows = [chosen(hidden)["drafter.window"] for hidden in (32, 576, 2048, 4096, 16384)]
-    assert windows == [256, 256, 1024, 2048, 2048]
+def test_the_window_and_the_kind_follow_the_targets_size():
+    found = [chosen(hidden) for hidden in (32, 576, 2048, 2056, 4096, 16384)]
+    assert [x["drafter.window"] for x in found] == [256, 256, 1024, 1024, 2048, 2048]
+    assert ["drafter.kind" in x for x in found] == [False, False, True, False, True, True]
 
 
 @pytest.mark.parametrize(
@@ -34,14 +35,18 @@ def test_the_window_grows_with_the_target():
         ({"train.best": False}, ""),
         ({"drafter.init_from": "old"}, "drafter."),
         ({"drafter.window": None}, ("drafter.window", "drafter.causal")),
-        ({"drafter.layer_types": ["full"]}, ("drafter.window", "drafter.layers")),
+        ({"drafter.layer_types": ["full"]}, "drafter.window"),
         ({"drafter.vocabulary": 99}, "drafter.kind"),
+        ({"drafter.kind": "dspark"}, "loss.terms"),
         ({"loss.vocabulary": "all"}, "loss.vocabulary"),
     ],
 )
 def test_it_yields_to_what_is_given(given, left_out):
-    assert any(key.startswith(left_out) for key in chosen(576))
-    assert not any(key.startswith(left_out) for key in chosen(576, given))
+    def chooses_it(given):
+        keys = chosen(576, given) | chosen(4096, given)
+        return any(key.startswith(left_out) for key in keys)
+
+    assert chooses_it({}) and not chooses_it(given)
 
 
 def test_all_engines_serve_it_and_a_later_release_resumes_it_unchanged(tiny, tmp_path, monkeypatch):
@@ -49,8 +54,7 @@ def test_all_engines_serve_it_and_a_later_release_resumes_it_unchanged(tiny, tmp
     planned = json.loads(succeeds("plan", "best", *arguments(tiny, out), "--json").stdout)
     assert "best: " in succeeds("train", "best", *arguments(tiny, out)).output
     stored, export = read_stored(out / "config.yaml"), read_export(out / "export")
-    expected = {key: x for key, x in chosen(32).items() if key != "drafter.layers"}
-    assert {key: stored[key] for key in expected} == expected and stored["drafter.layers"] == 1
+    assert {key: stored[key] for key in chosen(32)} == chosen(32) and stored["drafter.layers"] == 1
     assert planned["drafter"]["drafter.window"] == 256
     commands = serving_commands(export.spec, {"target_model_type": "qwen3"}, "model", "drafter")
     assert commands.keys() == {"vLLM", "SGLang", "llama.cpp"}
