@@ -57,11 +57,8 @@ def train(words: list[Any], last_step: int | None) -> None:
 def speeds(out: Path) -> dict[str, float]:
     """From the steps whose speed no longer averages over the slow first ones."""
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    steps = [row for row in rows if "step_ms" in row]
-    names, steady = (
-        ("step_ms", "tokens_per_s", "target_wait"),
-        [row for row in steps if row["step"] >= SETTLED],
-    )
+    steady = [row for row in rows if "step_ms" in row and row["step"] >= SETTLED]
+    names = "step_ms", "tokens_per_s", "target_wait"
     [first] = re.findall(r"(\S+) s after the start", (out / "train.log").read_text())
     found = {name: round(statistics.median(row[name] for row in steady), 2) for name in names}
     return found | {"first_step_s": float(first)}

@@ -4,19 +4,14 @@ In bf16, rounding alone sends some tokens to other experts. Later layers amplify
 ways to run a deep model can differ by a quarter, and a bound that allowed it would catch nothing.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from dflash_jax.target.info import is_router
-
-if TYPE_CHECKING:
-    from dflash_jax.target.load import Target
+from dflash_jax.target.load import Target
 
 
 def has_experts(target: Target) -> bool:
