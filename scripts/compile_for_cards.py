@@ -4,7 +4,7 @@
     .venv-312/bin/python scripts/compile_for_cards.py qwen3-8b [a100 l40 ...] [--precision fp8]
 
 Prints a JSON line for each set-up. It fails if a kernel needs more shared memory than the card has,
-which the compilers check, or if the step has a collective that some allowed NCCL lacks.
+or if the step has a collective that some allowed NCCL lacks.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from workloads import WORKLOADS, Workload
 
 from dflash_jax.errors import UserError, first_line
 from dflash_jax.kernels.backends import Chip, choose_kernels
+from dflash_jax.kernels.triton_call import compiling_for
 from dflash_jax.training import sharding
 from dflash_jax.training.optimizer import Optimizer
 from dflash_jax.training.step import compile_step
@@ -90,7 +91,9 @@ def compile_on(card: SetUp, workload: Workload, precision: str) -> dict[str, Any
     )
     if plan.kernels.name == "xla":
         raise UserError("no fused kernels were chosen")
-    began, step = time.monotonic(), compile_step(plan, mesh, plan.dtype)
+    began = time.monotonic()
+    with compiling_for(card.capability, 1024 * card.shared_kib):
+        step = compile_step(plan, mesh, plan.dtype)
     kinds = "|".join([*COLLECTIVES, "all-to-all", "collective-broadcast", "send", "recv"])
     found = collections.Counter(re.findall(rf" ({kinds})(?:-start)?\(", step.as_text() or ""))
     if found.keys() != COLLECTIVES:

@@ -66,13 +66,13 @@ def pytest_collection_modifyitems(config, items):
 )
 def kernels(request, monkeypatch):
     import jax
-    from jax.experimental import pallas
 
     from dflash_jax.kernels.backends import Chip, load_kernels
 
     if request.param == "triton-interpreted":
-        interpreted = functools.partial(pallas.pallas_call, interpret=True)
-        monkeypatch.setattr(pallas, "pallas_call", interpreted)
+        from tests import interpreter
+
+        monkeypatch.setattr("dflash_jax.kernels.triton_call.launch", interpreter.launch)
         return load_kernels("triton")
     if request.param == "hopper" and Chip.of(jax.devices()[0]).capability != 9:
         pytest.skip("needs a Hopper GPU")

@@ -34,7 +34,7 @@ class Chip:
 
 @functools.cache
 def load_kernels(name: str) -> Kernels:
-    """Raises `ImportError` if the installed jax lacks what the back end is written in."""
+    """Raises `ImportError` if what the back end is written in is not installed."""
     attention = importlib.import_module(f"dflash_jax.kernels.attention.{name}")
     own = "reference" if name == "xla" else name
     symmetric = importlib.import_module(f"dflash_jax.kernels.symmetric.{own}")
@@ -84,5 +84,7 @@ def obstacle_to(name: str, chip: Chip, head_dim: int, dtype: DTypeLike) -> str |
     try:
         load_kernels(name)
     except (ImportError, AttributeError) as error:
-        return f"needs a part of Pallas that jax {jax.__version__} lacks ({first_line(error)})"
+        if getattr(error, "name", None) == "triton":
+            return "needs the triton package, which torch's CUDA builds bring"
+        return f"needs a part that jax {jax.__version__} or triton lacks ({first_line(error)})"
     return None

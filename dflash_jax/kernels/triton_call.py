@@ -1,38 +1,144 @@
-"""Launching a Pallas Triton kernel."""
+"""Launching a kernel that is written in Triton's language, as a part of a JAX program.
 
-from collections.abc import Callable
-from typing import Any
+Triton compiles it to PTX, which it keeps in its own cache, and XLA launches that like any of its
+own kernels. jax-triton would compile anew at every start, and turns off that cache for torch too.
+"""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton as pl_triton
+import jax.numpy as jnp
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
 
-Ref = Any
+_POINTERS = {
+    "float32": "*fp32",
+    "bfloat16": "*bf16",
+    "float16": "*fp16",
+    "float8_e4m3fn": "*fp8e4nv",
+    "float8_e5m2": "*fp8e5",
+    "int32": "*i32",
+}
+# A compiled kernel takes two more pointers than its source, for features that ours do not use.
+_SCRATCH = [jax.ShapeDtypeStruct((1,), jnp.int32)] * 2
 
 
-def triton_call(
-    kernel: Callable[..., None],
-    name: str,
-    outputs: Any,
+class _Card(NamedTuple):
+    capability: float
+    shared_bytes: float  # for one block
+
+
+_absent: list[_Card] = []
+
+
+@contextlib.contextmanager
+def compiling_for(capability: float, shared_bytes: int) -> Iterator[None]:
+    """Within this, kernels are for a card that need not be here."""
+    jax.clear_caches()
+    _absent.append(_Card(capability, shared_bytes))
+    try:
+        yield
+    finally:
+        _absent.pop()
+        jax.clear_caches()
+
+
+def launch(
+    kernel: Any,
     grid: tuple[int, ...],
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    *,
     warps: int = 4,
     stages: int = 1,
-    aliases: dict[int, int] | None = None,
-) -> Callable[..., Any]:
-    """The kernel gets whole arrays: its inputs, then results shaped like `outputs`."""
-    return pl.pallas_call(
-        kernel,
-        out_shape=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), outputs),
-        grid=grid,
-        input_output_aliases=aliases or {},
-        compiler_params=pl_triton.CompilerParams(num_warps=warps, num_stages=stages),
-        name=name,
+    updates: bool = False,
+    **constants: Any,
+) -> list[Any]:
+    """The kernel takes pointers to `inputs`, then to results like `outputs`, then `constants`.
+
+    Each of those may be a tuple, and an input None. With `updates` the results begin as
+    `outputs`.
+    """
+    card = _absent[-1] if _absent else _card_here()
+    compiled = _compile(kernel, [*inputs, *outputs], constants, card, warps, stages)
+    given, (results, structure) = jax.tree.leaves(inputs), jax.tree.flatten(list(outputs))
+    attributes = {
+        **{f"grid_{axis}": size for axis, size in zip("xyz", (*grid, 1, 1), strict=False)},
+        "block_x": 32 * compiled.metadata.num_warps,
+        "block_y": 1,
+        "block_z": 1,
+        "shared_mem_bytes": compiled.metadata.shared,
+    }
+    # XLA passes its operands and then its results. Those past the kernel's own do no harm.
+    call = jax.ffi.ffi_call(
+        "__gpu$xla.gpu.ptx",
+        [*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results), *_SCRATCH],
+        input_output_aliases={len(given) + n: n for n in range(len(results) * updates)},
     )
+    found = call(
+        *given,
+        *results * updates,
+        name=compiled.metadata.name,
+        kernel_type="ptx",
+        kernel_data=_without_debugging(compiled.asm["ptx"]),
+        **{key: np.int32(value) for key, value in attributes.items()},
+    )
+    return jax.tree.unflatten(structure, found[: len(results)])
 
 
-def pieces_of(size: int, start: int = 0) -> list[Any]:
-    """`size` columns as slices whose lengths are powers of two, as Triton's tiles must be."""
-    if not size:
-        return []
-    piece = 1 << (size.bit_length() - 1)
-    return [pl.ds(start, piece), *pieces_of(size - piece, start + piece)]
+def _card_here() -> _Card:
+    """Its driver checks the shared memory."""
+    return _Card(float(jax.local_devices(backend="cuda")[0].compute_capability), np.inf)
+
+
+def _compile(
+    kernel: Any,
+    arrays: list[Any],
+    constants: dict[str, Any],
+    card: _Card,
+    warps: int,
+    stages: int,
+) -> Any:
+    values = [*arrays, *(constants[name] for name in kernel.arg_names[len(arrays) :])]
+    types = jax.tree.map(_type_of, values, is_leaf=lambda x: x is None)
+    signature, leaves = dict(zip(kernel.arg_names, types, strict=True)), _leaves(tuple(values))
+    fixed = {path: x for path, x in leaves if _type_of(x) == "constexpr"}
+    aligned = {path: [["tt.divisibility", 16]] for path, _ in leaves if path not in fixed}
+    # The driver compiles the PTX, so its version is the oldest that the card's kernels allow.
+    version = 81 if card.capability < 10 else 88
+    compiled = triton.compile(
+        triton.compiler.ASTSource(kernel, signature, fixed, aligned),
+        GPUTarget("cuda", round(10 * card.capability), 32),
+        {
+            "num_warps": warps,
+            "num_stages": stages,
+            "ptx_version": version,
+            "enable_fp_fusion": True,
+        },
+    )
+    if compiled.metadata.shared > card.shared_bytes:
+        raise ValueError(
+            f"{compiled.metadata.name} needs {compiled.metadata.shared} bytes of shared memory, "
+            f"and the card has {card.shared_bytes}"
+        )
+    return compiled
+
+
+def _type_of(x: Any) -> str:
+    return _POINTERS[jnp.dtype(x.dtype).name] if hasattr(x, "shape") else "constexpr"
+
+
+def _leaves(tree: Any) -> list[tuple[tuple[int, ...], Any]]:
+    """With their paths, as Triton numbers them."""
+    if not isinstance(tree, tuple):
+        return [((), tree)]
+    return [((n, *path), x) for n, part in enumerate(tree) for path, x in _leaves(part)]
+
+
+def _without_debugging(ptx: str) -> str:
+    """It names the source's folder, which would enter the keys of JAX's cache."""
+    return re.sub(r"(?m)^\s*\.(loc|file)\s.*\n", "", ptx.partition("\t.section\t.debug")[0])

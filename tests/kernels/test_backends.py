@@ -36,7 +36,7 @@ def test_a_back_end_that_cannot_run_is_an_error(asked, capability):
 WITHOUT_TRITON = """
 import sys
 
-sys.modules["jax.experimental.pallas.triton"] = None
+sys.modules["triton"] = None
 import pytest
 
 from dflash_jax.errors import UserError
@@ -47,12 +47,12 @@ assert steps.Trainer(steps.PLAN)([steps.random_pack(steps.PLAN, 0)]).applied
 ours = [name for name in sys.modules if name.startswith("dflash_jax")]
 assert not [name for name in ours if "hopper" in name or "triton" in name]
 kernels, passed_over = choose_kernels("auto", Chip("H100", 9.0), 128, "bfloat16")
-assert kernels.name == "xla" and "triton needs a part of Pallas" in passed_over[1], passed_over
-with pytest.raises(UserError, match=r"attention=triton needs a part of Pallas that jax .* lacks"):
+assert kernels.name == "xla" and "triton needs the triton package" in passed_over[1], passed_over
+with pytest.raises(UserError, match=r"attention=triton needs the triton package"):
     choose_kernels("triton", Chip("H100", 9.0), 128, "bfloat16")
 """
 
 
-def test_a_jax_without_pallas_triton_still_trains_and_says_what_it_lacks():
+def test_a_machine_without_triton_still_trains_and_says_what_it_lacks():
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     subprocess.run([sys.executable, "-c", WITHOUT_TRITON], env=env, check=True)

@@ -7,17 +7,19 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from dflash_jax import BlockLayout
 from dflash_jax.kernels.backends import load_kernels
+from dflash_jax.kernels.triton_call import compiling_for
 from dflash_jax.training.muon import orthogonalize
 
 
 def assert_lowers(backend, function, *shapes):
     if backend == "hopper" and jax.__version_info__ < (0, 11):
         pytest.skip("the Hopper kernels need jax 0.11")
-    jax.clear_caches()  # other tests trace the same kernels for the interpreter
-    h100 = AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=h100)):
+    h100 = AbstractMesh(
+        (), (), abstract_device=AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
+    )
+    with jax.sharding.use_abstract_mesh(h100), compiling_for(9.0, 99 * 1024):
         text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
-    assert {"triton": "triton", "hopper": "mosaic_gpu"}[backend] in text
+    assert {"triton": "xla.gpu.ptx", "hopper": "mosaic_gpu"}[backend] in text
 
 
 @pytest.mark.parametrize(

@@ -148,11 +148,11 @@ def test_lower_precisions_follow_float32_in_every_matrix(exact_gradients, precis
 def test_that_bound_catches_a_gate_whose_gradient_is_a_quarter_too_large(
     exact_gradients, monkeypatch
 ):
-    def too_large(*args, right=fp8._gated_gradients):
+    def too_large(*args, right=fp8.gate_gradients):
         d_gate, d_up = right(*args)
         return 1.25 * d_gate, d_up
 
-    monkeypatch.setattr(fp8, "_gated_gradients", too_large)
+    monkeypatch.setattr(fp8, "gate_gradients", too_large)
     with pytest.raises(AssertionError, match=r"gate_proj.* is off by"):
         assert_close(matrix_gradients("fp8"), exact_gradients, GRADIENT_ERRORS["fp8"])
 

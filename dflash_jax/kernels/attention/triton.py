@@ -1,169 +1,211 @@
-"""Block-sparse attention in Pallas Triton, for NVIDIA GPUs from sm80 on.
+"""Block-sparse attention in Triton, for NVIDIA GPUs from sm80 on.
 
 Three kernels: the output and dq walk the key tiles of a query tile; dk and dv walk the query tiles
 of a key tile. Each takes its unmasked tiles in one loop and its edge tiles in a second.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
+import triton
+import triton.language as tl
 from jaxtyping import Array
 
+from dflash_jax.kernels import triton_call
 from dflash_jax.kernels.attention import softmax
-from dflash_jax.kernels.products import precision_of
-from dflash_jax.kernels.ranges import KeyRanges, Visits, key_visits, query_visits
-from dflash_jax.kernels.triton_call import Ref, triton_call
+from dflash_jax.kernels.ranges import KeyRanges, key_visits, query_visits
 
-_F32 = jnp.float32
+_LOG2_E, _LOWEST, _TINY = map(tl.constexpr, (softmax.LOG2_E, softmax.LOWEST, softmax.TINY))
 
 
-class Tiles(NamedTuple):
+class _Sizes(NamedTuple):
+    queries: int
+    keys: int
+    context: int
+    heads: int
+    kv_heads: int
+    dim: int
     held: int  # rows of the axis that a program owns
     walked: int  # rows of the axis that it loops over
+    scale: float
+
+    @classmethod
+    def of(cls, q: Array, k: Array, ranges: KeyRanges, scale: float) -> "_Sizes":
+        """With tiles that fit the 99 KB of shared memory of sm86, sm89 and sm120.
+
+        The backward kernels hold two tiles and stream two more in two stages, so they need about
+        (2·held + 4·walked) rows.
+        """
+        by_row_bytes = {128: (64, 64), 256: (64, 32), 512: (32, 16), 1024: (16, 16)}
+        (queries, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
+        held, walked = by_row_bytes[dim * q.dtype.itemsize]
+        return cls(queries, keys, ranges.context, heads, kv_heads, dim, held, walked, scale)
 
 
-def tiles_for(x: Array) -> Tiles:
-    """Tiles that fit the 99 KB of shared memory of sm86, sm89 and sm120.
-
-    The backward kernels hold two tiles and stream two more in two stages, so they need about
-    (2·held + 4·walked) rows.
-    """
-    row_bytes = x.shape[-1] * x.dtype.itemsize
-    if row_bytes <= 128:
-        return Tiles(64, 64)
-    if row_bytes <= 256:
-        return Tiles(64, 32)
-    return Tiles(32, 16) if row_bytes <= 512 else Tiles(16, 16)
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    return tl.dot(a, b, total, input_precision="ieee")
 
 
-def _dot(a: Array, b: Array) -> Array:
-    return jnp.dot(a, b, precision=precision_of(a), preferred_element_type=_F32)
+@triton.jit
+def _places(rows: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    return (rows[:, None] * HEADS + head) * DIM + tl.arange(0, DIM)[None, :]
 
 
-def _walk(visits: Visits, tile: Array, size: int, body: Callable[..., Any], carry: Any) -> Any:
-    """Fold `body(first row, masked, carry)` over the tiles that `tile` meets."""
-
-    def step(masked: bool, i: Array, carry: Any) -> Any:
-        return body(pl.multiple_of(visits.order[tile, i] * size, size), masked, carry)
-
-    unmasked = visits.unmasked[tile]
-    carry = lax.fori_loop(0, unmasked, functools.partial(step, False), carry)
-    return lax.fori_loop(unmasked, visits.total[tile], functools.partial(step, True), carry)
+@triton.jit
+def _ends(visits: tl.tuple, tile: tl.tensor) -> Any:
+    """Of the visits that need no mask, and of those that do."""
+    return 0, tl.load(visits.unmasked + tile), tl.load(visits.total + tile)
 
 
-def _visible(ranges: KeyRanges, rows: Any, first_key: Array, count: int, key_axis: int) -> Array:
-    part = (first_key >= ranges.context).astype(jnp.int32)
-    keys = jnp.expand_dims(first_key + jnp.arange(count), 1 - key_axis)
-    start, stop = (jnp.expand_dims(x[part, rows], key_axis) for x in (ranges.start, ranges.stop))
-    return (start <= keys) & (keys < stop)
+@triton.jit
+def _visited(
+    visits: tl.tuple, tile: tl.tensor, step: tl.tensor, ROWS: tl.constexpr, S: tl.tuple
+) -> Any:
+    """The first of the rows of a step, along an axis of ROWS."""
+    return tl.load(visits.order + tile * (ROWS // S.walked) + step) * S.walked
 
 
-def _query_program(tiles: Tiles, q_ref: Ref, k_ref: Ref) -> tuple[Array, Any, Array, Array]:
+@triton.jit
+def _bounds(ranges: tl.tuple, rows: tl.tensor, first_key: tl.tensor, S: tl.tuple) -> Any:
+    at = (first_key >= S.context).to(tl.int32) * S.queries + rows
+    return tl.load(ranges[0] + at), tl.load(ranges[1] + at)
+
+
+@triton.jit
+def _visible(ranges: tl.tuple, rows: tl.tensor, first_key: tl.tensor, S: tl.tuple) -> Any:
+    start, stop = _bounds(ranges, rows, first_key, S)
+    keys = first_key + tl.arange(0, S.walked)[None, :]
+    return (start[:, None] <= keys) & (keys < stop[:, None])
+
+
+@triton.jit
+def _query_program(S: tl.tuple) -> Any:
     """This program's query tile, its rows, its head and its key/value head. Long rows go first."""
-    head = pl.program_id(0) % q_ref.shape[1]
-    tile = q_ref.shape[0] // tiles.held - 1 - pl.program_id(0) // q_ref.shape[1]
-    group = q_ref.shape[1] // k_ref.shape[1]
-    return tile, pl.ds(tile * tiles.held, tiles.held), head, head // group
+    head = tl.program_id(0) % S.heads
+    tile = S.queries // S.held - 1 - tl.program_id(0) // S.heads
+    return tile, tile * S.held + tl.arange(0, S.held), head, head // (S.heads // S.kv_heads)
 
 
-def _forward_kernel(tiles: Tiles, scale: float, *refs: Ref) -> None:
-    q_ref, k_ref, v_ref, ranges, visits, out_ref, lse_ref = refs
-    tile, rows, head, kv_head = _query_program(tiles, q_ref, k_ref)
-    q = q_ref[rows, head, :]
-
-    def key_tile(first: Array, masked: bool, carry: Any) -> Any:
-        weighted, peak, total = carry
-        keys = pl.ds(first, tiles.walked)
-        scores = _dot(q, k_ref[keys, kv_head, :].T) * (scale * softmax.LOG2_E)
-        if masked:
-            visible = _visible(ranges, rows, first, tiles.walked, key_axis=1)
-            scores = jnp.where(visible, scores, -jnp.inf)
-        weights, decay, peak, total = softmax.absorb(scores, peak, total)
-        update = _dot(weights.astype(q.dtype), v_ref[keys, kv_head, :])
-        return weighted * decay[:, None] + update, peak, total
-
-    zeros = jnp.zeros(tiles.held, _F32)
-    start = jnp.zeros(q.shape, _F32), zeros + softmax.LOWEST, zeros
-    out, lse = softmax.finish(*_walk(visits, tile, tiles.walked, key_tile, start))
-    out_ref[rows, head, :] = out.astype(q.dtype)
-    lse_ref[head, rows] = lse
-
-
-def _dq_kernel(tiles: Tiles, scale: float, *refs: Ref) -> None:
-    q_ref, k_ref, v_ref, ranges, visits, lse_ref, delta_ref, d_out_ref, dq_ref = refs
-    tile, rows, head, kv_head = _query_program(tiles, q_ref, k_ref)
-    q, d_out = q_ref[rows, head, :], d_out_ref[rows, head, :]
-    lse, delta = lse_ref[head, rows][:, None], delta_ref[head, rows][:, None]
-
-    def key_tile(first: Array, masked: bool, dq: Array) -> Array:
-        keys = pl.ds(first, tiles.walked)
-        k = k_ref[keys, kv_head, :]
-        weights = jnp.exp2(_dot(q, k.T) * (scale * softmax.LOG2_E) - lse)
-        if masked:
-            visible = _visible(ranges, rows, first, tiles.walked, key_axis=1)
-            weights = jnp.where(visible, weights, 0.0)
-        d_scores = weights * (_dot(d_out, v_ref[keys, kv_head, :].T) - delta)
-        return dq + _dot(d_scores.astype(q.dtype), k)
-
-    dq = _walk(visits, tile, tiles.walked, key_tile, jnp.zeros(q.shape, _F32))
-    dq_ref[rows, head, :] = (dq * scale).astype(q.dtype)
+@triton.jit
+def attention_forward(
+    qkv: tl.tuple,
+    ranges: tl.tuple,
+    visits: tl.tuple,
+    out: tl.tensor,
+    lse: tl.tensor,
+    S: tl.tuple,
+) -> None:
+    tile, rows, head, kv_head = _query_program(S)
+    own = _places(rows, head, S.heads, S.dim)
+    q, ends = tl.load(qkv[0] + own), _ends(visits, tile)
+    weighted = tl.zeros((S.held, S.dim), tl.float32)
+    peak, total = tl.full((S.held,), _LOWEST, tl.float32), tl.zeros((S.held,), tl.float32)
+    for masked in tl.static_range(2):
+        for step in range(ends[masked], ends[masked + 1]):
+            first = _visited(visits, tile, step, S.keys, S)
+            at = _places(first + tl.arange(0, S.walked), kv_head, S.kv_heads, S.dim)
+            scores = _dot(q, tl.trans(tl.load(qkv[1] + at))) * (S.scale * _LOG2_E)
+            if masked:
+                scores = tl.where(_visible(ranges, rows, first, S), scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+            weighted = _dot(weights.to(q.dtype), tl.load(qkv[2] + at), weighted * decay[:, None])
+            peak, total = new_peak, total * decay + tl.sum(weights, 1)
+    total = tl.maximum(total, _TINY)
+    tl.store(out + own, weighted / total[:, None])
+    tl.store(lse + head * S.queries + rows, peak + tl.log2(total))
 
 
-def _dkv_kernel(tiles: Tiles, scale: float, *refs: Ref) -> None:
-    q_ref, k_ref, v_ref, ranges, visits, lse_ref, delta_ref, d_out_ref, dk_ref, dv_ref = refs
-    tile, kv_head = pl.program_id(0) // k_ref.shape[1], pl.program_id(0) % k_ref.shape[1]
-    group = q_ref.shape[1] // k_ref.shape[1]
-    keys = pl.ds(tile * tiles.held, tiles.held)
-    k, v = k_ref[keys, kv_head, :], v_ref[keys, kv_head, :]
+@triton.jit
+def attention_dq(
+    qkv: tl.tuple,
+    ranges: tl.tuple,
+    visits: tl.tuple,
+    saved: tl.tuple,
+    out: tl.tensor,
+    S: tl.tuple,
+) -> None:
+    tile, rows, head, kv_head = _query_program(S)
+    own, by_head = _places(rows, head, S.heads, S.dim), head * S.queries + rows
+    lse, delta = tl.load(saved[0] + by_head)[:, None], tl.load(saved[1] + by_head)[:, None]
+    q, d_out, ends = tl.load(qkv[0] + own), tl.load(saved[2] + own), _ends(visits, tile)
+    dq = tl.zeros((S.held, S.dim), tl.float32)
+    for masked in tl.static_range(2):
+        for step in range(ends[masked], ends[masked + 1]):
+            first = _visited(visits, tile, step, S.keys, S)
+            at = _places(first + tl.arange(0, S.walked), kv_head, S.kv_heads, S.dim)
+            k = tl.load(qkv[1] + at)
+            weights = tl.exp2(_dot(q, tl.trans(k)) * (S.scale * _LOG2_E) - lse)
+            if masked:
+                weights = tl.where(_visible(ranges, rows, first, S), weights, 0.0)
+            d_scores = weights * (_dot(d_out, tl.trans(tl.load(qkv[2] + at))) - delta)
+            dq = _dot(d_scores.to(q.dtype), k, dq)
+    tl.store(out + own, dq * S.scale)
 
-    def query_tile(head: Array, first: Array, masked: bool, carry: Any) -> Any:
-        dk, dv = carry
-        rows = pl.ds(first, tiles.walked)
-        q, d_out = q_ref[rows, head, :], d_out_ref[rows, head, :]
-        weights = jnp.exp2(_dot(k, q.T) * (scale * softmax.LOG2_E) - lse_ref[head, rows][None])
-        if masked:
-            visible = _visible(ranges, rows, tile * tiles.held, tiles.held, key_axis=0)
-            weights = jnp.where(visible, weights, 0.0)
-        d_scores = weights * (_dot(v, d_out.T) - delta_ref[head, rows][None])
-        return dk + _dot(d_scores.astype(k.dtype), q), dv + _dot(weights.astype(k.dtype), d_out)
 
-    def query_head(i: Array, carry: Any) -> Any:
-        body = functools.partial(query_tile, kv_head * group + i)
-        return _walk(visits, tile, tiles.walked, body, carry)
+@triton.jit
+def attention_dkv(
+    qkv: tl.tuple,
+    ranges: tl.tuple,
+    visits: tl.tuple,
+    saved: tl.tuple,
+    out: tl.tuple,
+    S: tl.tuple,
+) -> None:
+    """Its scores are transposed: [keys, queries]."""
+    tile, kv_head = tl.program_id(0) // S.kv_heads, tl.program_id(0) % S.kv_heads
+    keys = tile * S.held + tl.arange(0, S.held)
+    own = _places(keys, kv_head, S.kv_heads, S.dim)
+    k, v, ends = tl.load(qkv[1] + own), tl.load(qkv[2] + own), _ends(visits, tile)
+    dk, dv = tl.zeros((S.held, S.dim), tl.float32), tl.zeros((S.held, S.dim), tl.float32)
+    for member in range(S.heads // S.kv_heads):
+        head = kv_head * (S.heads // S.kv_heads) + member
+        for masked in tl.static_range(2):
+            for step in range(ends[masked], ends[masked + 1]):
+                rows = _visited(visits, tile, step, S.queries, S) + tl.arange(0, S.walked)
+                at, by_head = _places(rows, head, S.heads, S.dim), head * S.queries + rows
+                lse, delta = tl.load(saved[0] + by_head), tl.load(saved[1] + by_head)
+                q, d_out = tl.load(qkv[0] + at), tl.load(saved[2] + at)
+                weights = tl.exp2(_dot(k, tl.trans(q)) * (S.scale * _LOG2_E) - lse[None, :])
+                if masked:
+                    start, stop = _bounds(ranges, rows, tile * S.held, S)
+                    visible = (start[None, :] <= keys[:, None]) & (keys[:, None] < stop[None, :])
+                    weights = tl.where(visible, weights, 0.0)
+                d_scores = weights * (_dot(v, tl.trans(d_out)) - delta[None, :])
+                dk, dv = _dot(d_scores.to(k.dtype), q, dk), _dot(weights.to(k.dtype), d_out, dv)
+    tl.store(out[0] + own, dk * S.scale)
+    tl.store(out[1] + own, dv)
 
-    dk, dv = lax.fori_loop(0, group, query_head, (jnp.zeros(k.shape, _F32),) * 2)
-    dk_ref[keys, kv_head, :] = (dk * scale).astype(k.dtype)
-    dv_ref[keys, kv_head, :] = dv.astype(k.dtype)
 
-
-def _launch(kernel: Callable[..., None], scale: float, outputs: list[Any], *args: Any) -> Any:
+def _launch(kernel: Any, sizes: _Sizes, inputs: list[Any], outputs: list[Any]) -> list[Any]:
     """One program for each tile and head of the first output."""
-    tiles = tiles_for(outputs[0])
-    rows, heads, dim = outputs[0].shape
-    stages = 1 if dim * outputs[0].dtype.itemsize > 512 else 2
-    body, grid = functools.partial(kernel, tiles, scale), (rows // tiles.held * heads,)
-    return triton_call(body, f"attention{kernel.__name__}", outputs, grid, stages=stages)(*args)
+    first = jax.tree.leaves(outputs)[0]
+    grid = (len(first) // sizes.held * first.shape[1],)
+    stages = 1 if sizes.dim * first.dtype.itemsize > 512 else 2
+    return triton_call.launch(kernel, grid, inputs, outputs, stages=stages, S=sizes)
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def forward(q: Array, k: Array, v: Array, ranges: KeyRanges, scale: float) -> tuple[Array, Array]:
-    visits = key_visits(ranges, len(k), *tiles_for(q))
-    lse = jax.ShapeDtypeStruct((q.shape[1], len(q)), _F32)
-    return _launch(_forward_kernel, scale, [q, lse], q, k, v, ranges, visits)
+    sizes = _Sizes.of(q, k, ranges, scale)
+    inputs = [(q, k, v), (ranges.start, ranges.stop)]
+    visits = key_visits(ranges, len(k), sizes.held, sizes.walked)
+    lse = jax.ShapeDtypeStruct((q.shape[1], len(q)), jnp.float32)
+    out, lse = _launch(attention_forward, sizes, [*inputs, visits], [q, lse])
+    return out, lse
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def backward(
     q: Array, k: Array, v: Array, ranges: KeyRanges, scale: float, *saved: Array
 ) -> tuple[Array, Array, Array]:
-    held, walked = tiles_for(q)
-    by_query = key_visits(ranges, len(k), held, walked)
-    by_key = query_visits(ranges, len(k), walked, held)
-    (dq,) = _launch(_dq_kernel, scale, [q], q, k, v, ranges, by_query, *saved)
-    dk, dv = _launch(_dkv_kernel, scale, [k, v], q, k, v, ranges, by_key, *saved)
+    sizes = _Sizes.of(q, k, ranges, scale)
+    inputs = [(q, k, v), (ranges.start, ranges.stop)]
+    by_query = key_visits(ranges, len(k), sizes.held, sizes.walked)
+    by_key = query_visits(ranges, len(k), sizes.walked, sizes.held)
+    [dq] = _launch(attention_dq, sizes, [*inputs, by_query, saved], [q])
+    [(dk, dv)] = _launch(attention_dkv, sizes, [*inputs, by_key, saved], [(k, v)])
     return dq, dk, dv

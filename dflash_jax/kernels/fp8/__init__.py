@@ -97,11 +97,11 @@ def swiglu(
     return _swiglu_forward(kernels, x, weights, quantized)[0]
 
 
-def _gated(gate: Array, up: Array) -> tuple[Array]:
+def gate_rows(gate: Array, up: Array) -> tuple[Array]:
     return (gate * jax.nn.sigmoid(gate) * up,)
 
 
-def _gated_gradients(gate: Array, up: Array, d_out: Array) -> tuple[Array, Array]:
+def gate_gradients(gate: Array, up: Array, d_out: Array) -> tuple[Array, Array]:
     sigmoid = jax.nn.sigmoid(gate)
     return d_out * up * sigmoid * (1 + gate * (1 - sigmoid)), d_out * gate * sigmoid
 
@@ -111,14 +111,14 @@ def _swiglu_forward(
 ) -> tuple[Array, Any]:
     rows = kernels.quantize(x, E4M3)
     wide = [_apply(rows, w[0]), _apply(rows, w[1])]
-    [gated] = kernels.quantize_results(_gated, wide, E4M3)
+    [gated] = kernels.quantize_results(gate_rows, wide, E4M3)
     return _apply(gated, w[2]), (rows, wide, gated, w)
 
 
 def _swiglu_backward(kernels: Kernels, saved: Any, d_out: Array) -> tuple[Array, list[Array], None]:
     rows, wide, gated, w = saved
     d_gated, d_down = _gradients(gated, w[2], kernels.quantize(d_out, E5M2))
-    d_wide = kernels.quantize_results(_gated_gradients, [*wide, d_gated], E5M2)
+    d_wide = kernels.quantize_results(gate_gradients, [*wide, d_gated], E5M2)
     (dx_gate, d_gate), (dx_up, d_up) = (_gradients(rows, w[i], d_wide[i]) for i in range(2))
     return dx_gate + dx_up, [d_gate, d_up, d_down], None
 

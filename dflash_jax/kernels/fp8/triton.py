@@ -1,4 +1,4 @@
-"""The Pallas Triton kernel that writes a matrix in fp8, in both layouts, from one read."""
+"""The Triton kernel that writes a matrix in fp8, in both layouts, from one read."""
 
 import functools
 import math
@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
+import triton
+import triton.language as tl
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from dflash_jax.kernels import fp8, triton_call
 from dflash_jax.kernels.fp8 import Elementwise, Quantized, reference, scale_for
-from dflash_jax.kernels.triton_call import Ref, triton_call
 
 _TILE = 128
 _GUESS_FROM = 1 << 24  # entries from which a pass to find the peak costs more than a guess
@@ -61,8 +62,63 @@ def _same(x: Array) -> tuple[Array]:
     return (x,)
 
 
+@triton.jit
+def _same_tile(inputs: tl.tuple, at: tl.tensor) -> Any:
+    return (tl.load(inputs[0] + at).to(tl.float32),)
+
+
+@triton.jit
+def _gate_tile(inputs: tl.tuple, at: tl.tensor) -> Any:
+    gate, up = tl.load(inputs[0] + at).to(tl.float32), tl.load(inputs[1] + at).to(tl.float32)
+    return (gate * tl.sigmoid(gate) * up,)
+
+
+@triton.jit
+def _gate_gradients_tile(inputs: tl.tuple, at: tl.tensor) -> Any:
+    gate, up = tl.load(inputs[0] + at).to(tl.float32), tl.load(inputs[1] + at).to(tl.float32)
+    d_out, sigmoid = tl.load(inputs[2] + at).to(tl.float32), tl.sigmoid(gate)
+    return d_out * up * sigmoid * (1 + gate * (1 - sigmoid)), d_out * gate * sigmoid
+
+
+_TILE_FUNCTIONS: dict[Elementwise, Any] = {
+    _same: _same_tile,
+    fp8.gate_rows: _gate_tile,
+    fp8.gate_gradients: _gate_gradients_tile,
+}
+
+
+@triton.jit
+def cast_tiles(
+    inputs: tl.tuple,
+    scales: tl.tensor,
+    keeps: tl.tensor,
+    outputs: tl.tuple,
+    FUNCTION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TALL: tl.constexpr,
+    WIDE: tl.constexpr,
+    EACH: tl.constexpr,
+) -> None:
+    if keeps is not None:  # noqa: SIM102 (the first is decided as it compiles)
+        if tl.load(keeps) != 0:
+            return
+    across = tl.program_id(0)
+    columns = across * WIDE + tl.arange(0, WIDE)[None, :]
+    for step in range(EACH):
+        down = tl.program_id(1) * EACH + step
+        rows = down * TALL + tl.arange(0, TALL)[:, None]
+        results = FUNCTION(inputs, rows * COLUMNS + columns)
+        for n in tl.static_range(len(outputs)):
+            scaled = results[n] * (1 / tl.load(scales + n))
+            values = scaled.to(outputs[n][0].dtype.element_ty)
+            tl.store(outputs[n][0] + rows * COLUMNS + columns, values)
+            tl.store(outputs[n][1] + columns * ROWS + rows, values)
+            tl.store(outputs[n][2] + across * (ROWS // TALL) + down, tl.max(tl.abs(results[n])))
+
+
 def _has_whole_tiles(x: Array) -> bool:
-    return not any(size % _TILE for size in x.shape)
+    return x.size < 2**31 and not any(size % _TILE for size in x.shape)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -72,7 +128,7 @@ def _cast(
     inputs: list[Float[Array, "rows columns"]],
     scales: Float[Array, " results"],
     earlier: tuple[Array, Any] | None = None,
-) -> list[tuple[Array, Array, Array]]:
+) -> tuple[tuple[Array, Array, Array], ...]:
     """For each result of `function`: result / scale, its transpose, and its tiles' peaks.
 
     `earlier` is a flag and what an earlier call returned. That is kept if the flag is set, at the
@@ -82,37 +138,23 @@ def _cast(
     tall = _TILE if len(inputs) == 1 else _TILE // 2
     grid = columns // _TILE, rows // tall
 
-    def write(input_refs: list[Ref], scales_ref: Ref, outputs: tuple[Ref, ...], tile: Any) -> None:
-        across, down = pl.ds(tile[0] * _TILE, _TILE), pl.ds(tile[1] * tall, tall)
-        results = function(*(ref[down, across].astype(jnp.float32) for ref in input_refs))
-        for n, result in enumerate(results):
-            values_ref, transposed_ref, peaks_ref = outputs[3 * n : 3 * n + 3]
-            values = (result * (1 / scales_ref[n])).astype(dtype)
-            values_ref[down, across], transposed_ref[across, down] = values, values.T
-            peaks_ref[tile] = jnp.abs(result).max()
-
-    # Fewer, longer programs make the launch that is usually empty cheaper.
-    each = 1 if earlier is None else math.gcd(grid[1], 16)
-
-    def kernel(input_refs: list[Ref], scales_ref: Ref, earlier: Any, *outputs: Ref) -> None:
-        across, first = pl.program_id(0), pl.program_id(1) * each
-
-        def work(i: Any) -> None:
-            write(input_refs, scales_ref, outputs, (across, first + i))
-
-        if earlier is None:
-            work(0)
-        else:
-            pl.when(earlier[0][...] == 0)(lambda: pl.loop(0, each)(work))
-
     shapes = [((rows, columns), dtype), ((columns, rows), dtype), (grid, jnp.float32)]
-    outputs = [jax.ShapeDtypeStruct(*shape) for shape in shapes] * len(scales)
-    aliases = None
-    if earlier is not None:
-        earlier = earlier[0].astype(jnp.int32), earlier[1]
-        aliases = {len(inputs) + 2 + n: n for n in range(len(outputs))}
-    name = f"cast{function.__name__}"
-    flat = triton_call(kernel, name, outputs, (grid[0], grid[1] // each), warps=8, aliases=aliases)(
-        inputs, scales, earlier
+    fresh = (tuple(jax.ShapeDtypeStruct(*shape) for shape in shapes),) * len(scales)
+    keeps, outputs = (earlier[0].astype(jnp.int32), earlier[1]) if earlier else (None, fresh)
+    # Fewer, longer programs make the launch that is usually empty cheaper.
+    each = math.gcd(grid[1], 16) if earlier else 1
+    [results] = triton_call.launch(
+        cast_tiles,
+        (grid[0], grid[1] // each),
+        [tuple(inputs), scales, keeps],
+        [outputs],
+        warps=8,
+        updates=bool(earlier),
+        FUNCTION=_TILE_FUNCTIONS[function],
+        ROWS=rows,
+        COLUMNS=columns,
+        TALL=tall,
+        WIDE=_TILE,
+        EACH=each,
     )
-    return list(zip(flat[::3], flat[1::3], flat[2::3], strict=True))
+    return results

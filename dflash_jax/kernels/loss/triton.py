@@ -1,4 +1,4 @@
-"""The softmax's numerators in Pallas Triton, from one read of the logits."""
+"""The softmax's numerators in Triton, from one read of the logits."""
 
 import functools
 import math
@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
+import triton
+import triton.language as tl
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from dflash_jax.kernels import triton_call
 from dflash_jax.kernels.loss.reference import Numerators, label_logits, shift_for
-from dflash_jax.kernels.triton_call import Ref, pieces_of, triton_call
 
 _F32 = jnp.float32
-_LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _STRETCH = 8192
 _REACH = 50.0  # exp of this, times a vocabulary and a weight, is still far below float32's limit
 
@@ -38,6 +39,32 @@ def numerators(
     return Numerators(weights, sums.sum(1), label - shift, peak - shift)
 
 
+@triton.jit
+def softmax_numerators(
+    logits: tl.tensor,
+    labels: tl.tensor,
+    shifts: tl.tensor,
+    wanted: tl.tensor,
+    weights: tl.tensor,
+    sums: tl.tensor,
+    peaks: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    program, stretches = tl.program_id(0), tl.cdiv(VOCABULARY, WIDTH)
+    row, tokens = program // stretches, program % stretches * WIDTH + tl.arange(0, WIDTH)
+    if wanted is not None:  # noqa: SIM102 (the first is decided as it compiles)
+        if tl.load(wanted + row) == 0:
+            return
+    at, exists = row.to(tl.int64) * VOCABULARY + tokens, tokens < VOCABULARY
+    values = tl.load(logits + at, exists, -float("inf")).to(tl.float32)
+    found = tl.exp2((values - tl.load(shifts + row)) * _LOG2_E)
+    found = tl.where(tokens == tl.load(labels + row), 0.0, found)
+    tl.store(weights + at, found, exists)
+    tl.store(sums + program, tl.sum(found))
+    tl.store(peaks + program, tl.max(values))
+
+
 @functools.partial(jax.jit, static_argnums=3)
 def _sweep(logits: Array, labels: Array, shift: Array, dtype: DTypeLike, redo: Any = None) -> Any:
     """The weights, and for each stretch of a row their sum and the top logit.
@@ -45,36 +72,18 @@ def _sweep(logits: Array, labels: Array, shift: Array, dtype: DTypeLike, redo: A
     `redo` is a flag for each row, and an earlier result that stands wherever the flag is 0.
     """
     rows, vocabulary = logits.shape
-    width = min(_STRETCH, 1 << (vocabulary - 1).bit_length())
+    width = min(_STRETCH, triton.next_power_of_2(vocabulary))
     stretches = -(-vocabulary // width)
-
-    def kernel(logits_ref: Ref, labels_ref: Ref, shift_ref: Ref, redo: Any, *outputs: Ref) -> None:
-        weights_ref, sums_ref, peaks_ref = outputs
-        row, stretch = pl.program_id(0) // stretches, pl.program_id(0) % stretches
-
-        def do(piece: Any) -> tuple[Array, Array]:
-            values = logits_ref[row, piece].astype(_F32)
-            is_label = piece.start + jnp.arange(piece.size) == labels_ref[row]
-            weights = jnp.where(is_label, 0.0, jnp.exp2((values - shift_ref[row]) * _LOG2_E))
-            weights_ref[row, piece] = weights.astype(dtype)
-            return weights.sum(), values.max()
-
-        def do_all(pieces: list[Any]) -> None:
-            sums, peaks = zip(*map(do, pieces), strict=True)
-            sums_ref[row, stretch] = functools.reduce(jnp.add, sums)
-            peaks_ref[row, stretch] = functools.reduce(jnp.maximum, peaks)
-
-        wanted, whole = redo is None or redo[0][row] != 0, vocabulary // width
-        if whole:
-            piece = pl.ds(pl.multiple_of(stretch * width, width), width)
-            pl.when(wanted & (stretch < whole))(lambda: do_all([piece]))
-        if tail := pieces_of(vocabulary % width, whole * width):
-            pl.when(wanted & (stretch == whole))(lambda: do_all(tail))
-
     per_stretch = jax.ShapeDtypeStruct((rows, stretches), _F32)
-    outputs = [jax.ShapeDtypeStruct(logits.shape, dtype), per_stretch, per_stretch]
-    aliases = None if redo is None else {4: 0, 5: 1, 6: 2}
-    call = triton_call(
-        kernel, "softmax_numerators", outputs, (rows * stretches,), warps=8, aliases=aliases
+    fresh = [jax.ShapeDtypeStruct(logits.shape, dtype), per_stretch, per_stretch]
+    wanted, outputs = redo or (None, fresh)
+    return triton_call.launch(
+        softmax_numerators,
+        (rows * stretches,),
+        [logits, labels, shift, wanted],
+        outputs,
+        warps=8,
+        updates=bool(redo),
+        VOCABULARY=vocabulary,
+        WIDTH=width,
     )
-    return call(logits, labels, shift, redo)

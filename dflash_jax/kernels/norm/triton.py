@@ -1,4 +1,4 @@
-"""The fused norms of `reference.py`, in Pallas Triton.
+"""The fused norms of `reference.py`, in Triton.
 
 With x̂ = x·r, r = (mean(x²) + ε)^-½ and y = x̂·w, the norm's gradients are
 dx = r·(dy·w - x̂·mean(dy·w·x̂)) and dw = Σ_rows dy·x̂.
@@ -6,16 +6,16 @@ dx = r·(dy·w - x̂·mean(dy·w·x̂)) and dw = Σ_rows dy·x̂.
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
+import triton
+import triton.language as tl
 from jaxtyping import Array, Float
 
+from dflash_jax.kernels import triton_call
 from dflash_jax.kernels.norm import Rotation, reference
-from dflash_jax.kernels.triton_call import Ref, pieces_of, triton_call
 
 _F32 = jnp.float32
 _Shape = jax.ShapeDtypeStruct
@@ -44,41 +44,74 @@ def norm_rotate(
     return _norm_rotate_rows(x.reshape(-1, dim), weight, cos, sin, eps).reshape(x.shape)
 
 
-def _load(ref: Ref, rows: Any, pieces: list[Any]) -> list[Array]:
-    return [ref[rows, piece].astype(_F32) for piece in pieces]
+class _Rows(NamedTuple):
+    """How a program takes them."""
+
+    size: int
+    padded: int
+    at_once: int
+    eps: float
+
+    @classmethod
+    def of(cls, x: Array, eps: float) -> "_Rows":
+        padded = triton.next_power_of_2(x.shape[1])
+        return cls(x.shape[1], padded, math.gcd(len(x), _SUMMED_ROWS, max(_TILE // padded, 1)), eps)
+
+    @property
+    def warps(self) -> int:
+        return 8 if self.padded >= 4096 else 4
 
 
-def _mean(parts: list[Array]) -> Array:
-    size = sum(part.shape[-1] for part in parts)
-    return sum(part.sum(-1, keepdims=True) for part in parts) / size  # type: ignore[return-value]
+@triton.jit
+def _load(at: tl.tensor, exists: tl.tensor = None) -> tl.tensor:
+    if exists is None:
+        return tl.load(at).to(tl.float32)
+    else:
+        return tl.load(at, exists, 0.0).to(tl.float32)
 
 
-def _unit(parts: list[Array], eps: float) -> tuple[list[Array], Array]:
-    scale = lax.rsqrt(_mean([part * part for part in parts]) + eps)
-    return [part * scale for part in parts], scale
+@triton.jit
+def _row_sums(x: tl.tensor) -> tl.tensor:
+    return tl.sum(x, 1)[:, None]
 
 
-def _norm_gradients(
-    x: list[Array], dy: list[Array], weight: list[Array], eps: float
-) -> tuple[list[Array], list[Array]]:
-    unit, scale = _unit(x, eps)
-    d_unit = [d * w for d, w in zip(dy, weight, strict=True)]
-    along = _mean([d * u for d, u in zip(d_unit, unit, strict=True)])
-    dx = [scale * (d - u * along) for d, u in zip(d_unit, unit, strict=True)]
-    return dx, [(d * u).sum(0) for d, u in zip(dy, unit, strict=True)]
+@triton.jit
+def add_norm_forward(terms: tl.tuple, weight: tl.tensor, outputs: tl.tuple, R: tl.tuple) -> None:
+    columns = tl.arange(0, R.padded)[None, :]
+    rows = tl.program_id(0).to(tl.int64) * R.at_once + tl.arange(0, R.at_once)[:, None]
+    at, exists = rows * R.size + columns, columns < R.size
+    x = _load(terms[0] + at, exists)
+    if len(terms) > 1:
+        total = (x + _load(terms[1] + at, exists)).to(terms[0].dtype.element_ty)
+        tl.store(outputs[1] + at, total, exists)
+        x = total.to(tl.float32)
+    unit = x * tl.rsqrt(_row_sums(x * x) / R.size + R.eps)
+    tl.store(outputs[0] + at, unit * _load(weight + columns, exists), exists)
 
 
-def _weights(ref: Ref, pieces: list[Any]) -> list[Array]:
-    return [ref[piece].astype(_F32)[None] for piece in pieces]
-
-
-def _rows_at_once(x: Array) -> int:
-    wanted = max(_TILE // x.shape[1], 1)
-    return math.gcd(len(x), _SUMMED_ROWS, 1 << (wanted.bit_length() - 1))
-
-
-def _warps(width: int) -> int:
-    return 8 if width >= 4096 else 4
+@triton.jit
+def add_norm_backward(
+    total: tl.tensor,
+    weight: tl.tensor,
+    cotangents: tl.tuple,
+    dx: tl.tensor,
+    dw: tl.tensor,
+    R: tl.tuple,
+    EACH: tl.constexpr,
+) -> None:
+    program, columns = tl.program_id(0).to(tl.int64), tl.arange(0, R.padded)[None, :]
+    exists = columns < R.size
+    w, sums = _load(weight + columns, exists), tl.zeros((R.at_once, R.padded), tl.float32)
+    for first in range(0, EACH, R.at_once):
+        at = (program * EACH + first + tl.arange(0, R.at_once)[:, None]) * R.size + columns
+        x, dy = _load(total + at, exists), _load(cotangents[1] + at, exists)
+        passed = _load(cotangents[0] + at, exists)
+        scale = tl.rsqrt(_row_sums(x * x) / R.size + R.eps)
+        unit, d_unit = x * scale, dy * w
+        along = _row_sums(d_unit * unit) / R.size
+        tl.store(dx + at, passed + scale * (d_unit - unit * along), exists)
+        sums += dy * unit
+    tl.store(dw + program * R.size + columns, tl.sum(sums, 0)[None, :], exists)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -90,22 +123,11 @@ def _add_norm_rows(
 
 @functools.partial(jax.jit, static_argnums=3)
 def _add_norm(x: Array, update: Array | None, weight: Array, eps: float) -> tuple[Array, Array]:
-    pieces, rows = pieces_of(x.shape[1]), _rows_at_once(x)
-
-    def kernel(terms: list[Ref], weight_ref: Ref, normed_ref: Ref, *total_ref: Ref) -> None:
-        row = pl.ds(pl.program_id(0) * rows, rows)
-        total = [functools.reduce(jnp.add, [ref[row, piece] for ref in terms]) for piece in pieces]
-        unit, _ = _unit([part.astype(_F32) for part in total], eps)
-        for piece, part, u, w in zip(
-            pieces, total, unit, _weights(weight_ref, pieces), strict=True
-        ):
-            normed_ref[row, piece] = (u * w).astype(x.dtype)
-            for ref in total_ref:
-                ref[row, piece] = part
-
-    terms = [x] if update is None else [x, update]
-    call = triton_call(kernel, "add_norm", [x] * len(terms), (len(x) // rows,), _warps(x.shape[1]))
-    normed, *total = call(terms, weight)
+    rows, terms = _Rows.of(x, eps), (x,) if update is None else (x, update)
+    grid = (len(x) // rows.at_once,)
+    [(normed, *total)] = triton_call.launch(
+        add_norm_forward, grid, [terms, weight], [terms], warps=rows.warps, R=rows
+    )
     return total[0] if total else x, normed
 
 
@@ -117,48 +139,72 @@ def _add_norm_forward(x: Array, update: Array | None, weight: Array, eps: float)
 @functools.partial(jax.jit, static_argnums=0)
 def _add_norm_backward(eps: float, saved: Any, cotangents: tuple[Array, Array]) -> Any:
     x, weight, has_update = saved
-    pieces, rows, each = pieces_of(x.shape[1]), _rows_at_once(x), math.gcd(len(x), _SUMMED_ROWS)
-
-    def kernel(
-        x_ref: Ref, w_ref: Ref, d_total: Ref, d_normed: Ref, dx_ref: Ref, dw_ref: Ref
-    ) -> None:
-        program, weights = pl.program_id(0), _weights(w_ref, pieces)
-
-        def some_rows(i: Array, sums: list[Array]) -> list[Array]:
-            row = pl.ds(program * each + i * rows, rows)
-            passed = _load(d_total, row, pieces)
-            dx, dw = _norm_gradients(
-                _load(x_ref, row, pieces), _load(d_normed, row, pieces), weights, eps
-            )
-            for piece, a, b in zip(pieces, dx, passed, strict=True):
-                dx_ref[row, piece] = (a + b).astype(x.dtype)
-            return [a + b for a, b in zip(sums, dw, strict=True)]
-
-        nothing = [jnp.zeros(piece.size, _F32) for piece in pieces]
-        sums = lax.fori_loop(0, each // rows, some_rows, nothing)
-        for piece, total in zip(pieces, sums, strict=True):
-            dw_ref[program, piece] = total
-
+    rows, each = _Rows.of(x, eps), math.gcd(len(x), _SUMMED_ROWS)
     programs = len(x) // each
-    outputs = [x, _Shape((programs, x.shape[1]), _F32)]
-    call = triton_call(kernel, "add_norm_backward", outputs, (programs,), _warps(x.shape[1]))
-    dx, dw = call(x, weight, *cotangents)
+    inputs, outputs = [x, weight, cotangents], [x, _Shape((programs, x.shape[1]), _F32)]
+    dx, dw = triton_call.launch(
+        add_norm_backward, (programs,), inputs, outputs, warps=rows.warps, R=rows, EACH=each
+    )
     return dx, None if has_update is None else dx, dw.sum(0).astype(weight.dtype)
 
 
 _add_norm_rows.defvjp(_add_norm_forward, _add_norm_backward)
 
 
-def _head_tiles(x: Array) -> tuple[int, list[Any]]:
-    """The heads that one program takes, and the two halves of a head."""
-    half = x.shape[1] // 2
-    return math.gcd(len(x), 2048 // half), [pl.ds(0, half), pl.ds(half, half)]
+class _Heads(NamedTuple):
+    half: int  # of a head's size
+    per_position: int
+    at_once: int
+    eps: float
+
+    @classmethod
+    def of(cls, x: Array, cos: Array, eps: float) -> "_Heads":
+        half = x.shape[1] // 2
+        return cls(half, len(x) // len(cos), math.gcd(len(x), 2048 // half), eps)
 
 
-def _angles(cos_ref: Ref, sin_ref: Ref, heads: int, each: int) -> tuple[Array, Array]:
-    rows = lax.div(pl.program_id(0) * each + jnp.arange(each), heads)
-    index = rows[:, None], jnp.arange(cos_ref.shape[1])[None]
-    return cos_ref[index], sin_ref[index]
+@triton.jit
+def _normed_halves(x: tl.tensor, angles: tl.tuple, H: tl.tuple) -> Any:
+    """Where this program's first halves lie, both halves of x̂, r, and their cosines and sines."""
+    rows = tl.program_id(0) * H.at_once + tl.arange(0, H.at_once)[:, None]
+    columns = tl.arange(0, H.half)[None, :]
+    at, turn = rows * 2 * H.half + columns, rows // H.per_position * H.half + columns
+    a, b = _load(x + at), _load(x + H.half + at)
+    scale = tl.rsqrt(_row_sums(a * a + b * b) / (2 * H.half) + H.eps)
+    return at, a * scale, b * scale, scale, _load(angles[0] + turn), _load(angles[1] + turn)
+
+
+@triton.jit
+def norm_rotate_forward(
+    x: tl.tensor, weight: tl.tensor, angles: tl.tuple, out: tl.tensor, H: tl.tuple
+) -> None:
+    at, a, b, _, cos, sin = _normed_halves(x, angles, H)
+    columns = tl.arange(0, H.half)[None, :]
+    a, b = a * _load(weight + columns), b * _load(weight + H.half + columns)
+    tl.store(out + at, a * cos - b * sin)
+    tl.store(out + H.half + at, b * cos + a * sin)
+
+
+@triton.jit
+def norm_rotate_backward(
+    x: tl.tensor,
+    weight: tl.tensor,
+    angles: tl.tuple,
+    d_out: tl.tensor,
+    dx: tl.tensor,
+    dw: tl.tensor,
+    H: tl.tuple,
+) -> None:
+    at, a, b, scale, cos, sin = _normed_halves(x, angles, H)
+    first, second, columns = _load(d_out + at), _load(d_out + H.half + at), tl.arange(0, H.half)
+    da, db = first * cos + second * sin, second * cos - first * sin
+    sums = dw + tl.program_id(0) * 2 * H.half + columns
+    tl.store(sums, tl.sum(da * a, 0))
+    tl.store(sums + H.half, tl.sum(db * b, 0))
+    da, db = da * _load(weight + columns)[None, :], db * _load(weight + H.half + columns)[None, :]
+    along = _row_sums(da * a + db * b) / (2 * H.half)
+    tl.store(dx + at, scale * (da - a * along))
+    tl.store(dx + H.half + at, scale * (db - b * along))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -169,17 +215,9 @@ def _norm_rotate_rows(x: Array, weight: Array, cos: Array, sin: Array, eps: floa
 
 @functools.partial(jax.jit, static_argnums=4)
 def _norm_rotate(x: Array, weight: Array, cos: Array, sin: Array, eps: float) -> Array:
-    (each, halves), heads = _head_tiles(x), len(x) // len(cos)
-
-    def kernel(x_ref: Ref, w_ref: Ref, cos_ref: Ref, sin_ref: Ref, out_ref: Ref) -> None:
-        rows = pl.ds(pl.program_id(0) * each, each)
-        unit, _ = _unit(_load(x_ref, rows, halves), eps)
-        a, b = (u * w for u, w in zip(unit, _weights(w_ref, halves), strict=True))
-        c, s = _angles(cos_ref, sin_ref, heads, each)
-        out_ref[rows, halves[0]] = (a * c - b * s).astype(x.dtype)
-        out_ref[rows, halves[1]] = (b * c + a * s).astype(x.dtype)
-
-    return triton_call(kernel, "norm_rotate", x, (len(x) // each,))(x, weight, cos, sin)
+    heads = _Heads.of(x, cos, eps)
+    grid, inputs = (len(x) // heads.at_once,), [x, weight, (cos, sin)]
+    return triton_call.launch(norm_rotate_forward, grid, inputs, [x], H=heads)[0]
 
 
 def _norm_rotate_forward(x: Array, weight: Array, cos: Array, sin: Array, eps: float) -> Any:
@@ -188,25 +226,11 @@ def _norm_rotate_forward(x: Array, weight: Array, cos: Array, sin: Array, eps: f
 
 @functools.partial(jax.jit, static_argnums=0)
 def _norm_rotate_backward(eps: float, saved: Any, d_out: Array) -> Any:
-    x, weight, cos, _ = saved
-    (each, halves), heads = _head_tiles(x), len(x) // len(cos)
-
-    def kernel(*refs: Ref) -> None:
-        x_ref, w_ref, cos_ref, sin_ref, d_ref, dx_ref, dw_ref = refs
-        rows = pl.ds(pl.program_id(0) * each, each)
-        a, b = _load(d_ref, rows, halves)
-        c, s = _angles(cos_ref, sin_ref, heads, each)
-        turned_back = [a * c + b * s, b * c - a * s]
-        dx, dw = _norm_gradients(
-            _load(x_ref, rows, halves), turned_back, _weights(w_ref, halves), eps
-        )
-        for half, x_part, w_part in zip(halves, dx, dw, strict=True):
-            dx_ref[rows, half] = x_part.astype(x.dtype)
-            dw_ref[pl.program_id(0), half] = w_part
-
-    programs = len(x) // each
-    outputs = [x, _Shape((programs, x.shape[1]), _F32)]
-    dx, dw = triton_call(kernel, "norm_rotate_backward", outputs, (programs,))(*saved, d_out)
+    x, weight, cos, sin = saved
+    heads = _Heads.of(x, cos, eps)
+    programs = len(x) // heads.at_once
+    inputs, outputs = [x, weight, (cos, sin), d_out], [x, _Shape((programs, x.shape[1]), _F32)]
+    dx, dw = triton_call.launch(norm_rotate_backward, (programs,), inputs, outputs, H=heads)
     return dx, dw.sum(0).astype(weight.dtype), None, None
 
 
