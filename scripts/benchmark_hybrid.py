@@ -40,11 +40,11 @@ def random_target(device: str = "cuda") -> Target:
     return Target(model, TargetInfo("random", False, config, None, frozenset(), None, {}))
 
 
-def chat_like_packs(count: int) -> list[Pack]:
+def chat_like_packs(count: int, vocabulary: int) -> list[Pack]:
     """Log-normal lengths with a median of 600 tokens, cut at 3,072."""
     random = np.random.default_rng(0)
     lengths = random.lognormal(6.4, 0.9, 500).clip(20, 3072).astype(int).tolist()
-    documents = [(random.integers(SHAPE["vocab_size"], size=n), np.ones(n, bool)) for n in lengths]
+    documents = [(random.integers(vocabulary, size=n), np.ones(n, bool)) for n in lengths]
     return [
         make_pack((documents[i] for i in group), SIZE)
         for group in fill_packs(lengths, SIZE)[:count]
@@ -85,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ways", nargs="*", help=f"of {', '.join(WAYS)}; default: all")
     ways = parser.parse_args().ways or WAYS
-    target, packs = random_target(), chat_like_packs(6)
+    target, packs = random_target(), chat_like_packs(6, SHAPE["vocab_size"])
     own = Bucketed(target, TAPS)(packs[0].tokens, packs[0].positions).float()
     for way in ways:
         print(json.dumps(measure(target, way, packs, own)), flush=True)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from dflash_jax.kernels import fp8
 from dflash_jax.kernels.interface import Kernels
 from dflash_jax.kernels.norm import Rotation
-from dflash_jax.kernels.products import einsum
+from dflash_jax.kernels.products import project
 
 Initializer = Callable[[PRNGKeyArray, tuple[int, ...]], Array]
 
@@ -51,7 +51,7 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
         rows = x.reshape(-1, x.shape[-1])
         if self.quantized is None:
-            out = einsum("ri,oi->ro", rows, self.weight[...])
+            out = project(rows, self.weight[...])
         else:
             out = fp8.linear(self.kernels, rows, self.weight[...], self.quantized)
         out = out if self.bias is None else out + self.bias[...]

@@ -48,6 +48,7 @@ def load_kernels(name: str) -> Kernels:
         add_norm=norm.add_norm,
         norm_rotate=norm.norm_rotate,
         numerators=loss.numerators,
+        head_numerators=loss.head_numerators,
         quantize=fp8.quantize,
         quantize_results=fp8.quantize_results,
         symmetric_product=symmetric.symmetric_product,

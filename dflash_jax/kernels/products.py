@@ -1,9 +1,16 @@
 """Matrix products whose precision is that of their operands."""
 
+import functools
+import math
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, Float
+
+_FILLS_A_CARD = 3 << 19  # values of a result
+_MOST_PARTS, _LEAST_ROWS = 8, 512
 
 
 def precision_of(x: Array) -> lax.Precision:
@@ -13,3 +20,29 @@ def precision_of(x: Array) -> lax.Precision:
 
 def einsum(formula: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
     return jnp.einsum(formula, a, b, precision=precision_of(a), preferred_element_type=dtype)
+
+
+def project(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Float[Array, "rows out"]:
+    """x·weightᵀ. A small weight's gradient has few tiles, so it is summed in parts, side by side."""
+    wanted = min(_FILLS_A_CARD // weight.size, _MOST_PARTS, len(x) // _LEAST_ROWS)
+    parts = math.gcd(len(x), 1 << max(wanted.bit_length() - 1, 0))
+    return _project(x, weight) if parts == 1 else _project_in_parts(parts, x, weight)
+
+
+def _project(x: Array, weight: Array) -> Array:
+    return einsum("ri,oi->ro", x, weight)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _project_in_parts(parts: int, x: Array, weight: Array) -> Array:
+    return _project(x, weight)
+
+
+def _gradients_in_parts(parts: int, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, weight = saved
+    split = (rows.reshape(parts, -1, rows.shape[1]) for rows in (dy, x))
+    sums = einsum("pro,pri->poi", *split, dtype=jnp.float32)
+    return einsum("ro,oi->ri", dy, weight), functools.reduce(jnp.add, sums).astype(weight.dtype)
+
+
+_project_in_parts.defvjp(lambda _, *saved: (_project(*saved), saved), _gradients_in_parts)

@@ -47,6 +47,20 @@ def test_loss_and_gradient(kernels, monkeypatch, rows, size, chunk):
     np.testing.assert_array_equal(vocabulary.greedy_tokens(jnp.array(hidden), jnp.array(head)), top)
 
 
+@pytest.mark.parametrize(("rows", "size", "width"), [(150, 601, 96), (16, 512, 32), (9, 300, 48)])
+def test_a_head_in_bf16_follows_float64_at_ragged_sizes(kernels, rows, size, width):
+    hidden, head, labels = problem(rows, size, width, jnp.bfloat16)
+    hidden[-1] *= 64  # its label is hopeless, so its row is done again
+    hidden[:-1:3] = 2 * head[labels[:-1:3]]
+    logits, weights = np.float64(hidden) @ np.float64(head).T, np.ones(rows, np.float32)
+    expected = reference(hidden, head, labels, weights)
+    assert expected[0][-1] > 100
+    assert_close(ours(hidden, jnp.array(head), labels, weights, kernels), expected, 1e-2)
+    hit = scores(jnp.array(hidden), jnp.array(head), labels, kernels).hit
+    np.testing.assert_array_equal(hit, logits.argmax(1) == labels)
+    assert hit.any()
+
+
 def test_a_confident_right_answer_keeps_its_small_gradient_in_bf16(kernels):
     _, head, labels = problem(16, 256, 128, jnp.bfloat16)
     hidden, weights = head[labels] * jnp.bfloat16(4), np.ones(16, np.float32)

@@ -3,7 +3,7 @@
 The head gets no gradient, so a loss forms ∂loss/∂hidden while its logits are at hand: two products
 and no recomputation. `with_gradient` hands that gradient to JAX.
 
-A back end is a module with the `numerators` of `reference.py`.
+A back end is a module with the `numerators` and `head_numerators` of `reference.py`.
 """
 
 from collections.abc import Callable
@@ -44,7 +44,10 @@ def cross_entropy(
 
     def chunk(hidden: Array, labels: Array) -> tuple[Scores, Array]:
         logits = _logits(hidden, head, kernels)
-        others = kernels.numerators(with_offsets(logits, offsets), labels, dtype)
+        if top or offsets is not None or isinstance(head, fp8.Quantized):
+            others = kernels.numerators(with_offsets(logits, offsets), labels, dtype)
+        else:  # nothing reads `logits`, so they are not computed
+            others = kernels.head_numerators(hidden, head, labels)
         total = others.total + jnp.exp(others.label)
         mixed, label_rows = (x.astype(jnp.float32) for x in _mix(others.numerators, head, labels))
         gradient = (mixed - others.total[:, None] * label_rows) / total[:, None]

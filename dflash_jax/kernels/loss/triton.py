@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,29 +14,57 @@ from jaxtyping import Array, Float, Int
 
 from dflash_jax.kernels import triton_call
 from dflash_jax.kernels.loss.reference import Numerators, label_logits, shift_for
+from dflash_jax.kernels.products import einsum
 
 _F32 = jnp.float32
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _STRETCH = 8192
+_NARROW = 1024  # up to this width, writing and reading logits costs about as much as computing them
 _REACH = 50.0  # exp of this, times a vocabulary and a weight, is still far below float32's limit
+
+
+class _Tile(NamedTuple):
+    rows: int = 128
+    tokens: int = 256
+    depth: int = 32
+    warps: int = 8
+    stages: int = 4  # they take 96 KB of shared memory
+
+
+_TILE = _Tile()
 
 
 def numerators(
     logits: Float[Array, "rows V"], labels: Int[Array, " rows"], dtype: DTypeLike
 ) -> Numerators:
     label = label_logits(logits, labels)
-    if jnp.dtype(dtype).itemsize == 1:
-        peak = logits.max(1).astype(_F32)
-        shift = shift_for(peak, dtype)
-        weights, sums, _ = _sweep(logits, labels, shift, dtype)
-    else:
-        # With float32's range the label's logit serves as the shift, which saves the pass that
-        # finds the peak. Only a row whose label lies far below its peak is done again.
-        first = _sweep(logits, labels, label, dtype)
-        peak = first[2].max(1)
-        too_far = peak - label > _REACH
-        shift = jnp.where(too_far, peak, label)
-        weights, sums, _ = _sweep(logits, labels, shift, dtype, (too_far.astype(jnp.int32), first))
+    if jnp.dtype(dtype).itemsize > 1:
+        return _shifted_by_label(functools.partial(_sweep, logits, labels, dtype), label)
+    peak = logits.max(1).astype(_F32)
+    shift = shift_for(peak, dtype)
+    weights, sums, _ = _sweep(logits, labels, dtype, shift)
+    return Numerators(weights, sums.sum(1), label - shift, peak - shift)
+
+
+def head_numerators(
+    hidden: Float[Array, "rows H"], head: Float[Array, "V H"], labels: Int[Array, " rows"]
+) -> Numerators:
+    width = hidden.shape[1]
+    if width > _NARROW or width % _TILE.depth or hidden.dtype != jnp.bfloat16:
+        return numerators(einsum("rh,vh->rv", hidden, head), labels, hidden.dtype)
+    label = (hidden.astype(_F32) * head[labels]).sum(1)
+    return _shifted_by_label(functools.partial(_multiply_and_sweep, hidden, head, labels), label)
+
+
+def _shifted_by_label(sweep: Callable[..., Any], label: Float[Array, " rows"]) -> Numerators:
+    """With float32's range the label's logit serves as the shift, which saves the pass that finds
+    the peak. Only a row whose label lies far below its peak is done again.
+    """
+    first = sweep(label)
+    peak = jnp.maximum(first[2].max(1), label)
+    too_far = peak - label > _REACH
+    shift = jnp.where(too_far, peak, label)
+    weights, sums, _ = sweep(shift, (too_far.astype(jnp.int32), first))
     return Numerators(weights, sums.sum(1), label - shift, peak - shift)
 
 
@@ -65,8 +94,8 @@ def softmax_numerators(
     tl.store(peaks + program, tl.max(values))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _sweep(logits: Array, labels: Array, shift: Array, dtype: DTypeLike, redo: Any = None) -> Any:
+@functools.partial(jax.jit, static_argnums=2)
+def _sweep(logits: Array, labels: Array, dtype: DTypeLike, shift: Array, redo: Any = None) -> Any:
     """The weights, and for each stretch of a row their sum and the top logit.
 
     `redo` is a flag for each row, and an earlier result that stands wherever the flag is 0.
@@ -74,9 +103,7 @@ def _sweep(logits: Array, labels: Array, shift: Array, dtype: DTypeLike, redo: A
     rows, vocabulary = logits.shape
     width = min(_STRETCH, triton.next_power_of_2(vocabulary))
     stretches = -(-vocabulary // width)
-    per_stretch = jax.ShapeDtypeStruct((rows, stretches), _F32)
-    fresh = [jax.ShapeDtypeStruct(logits.shape, dtype), per_stretch, per_stretch]
-    wanted, outputs = redo or (None, fresh)
+    wanted, outputs = redo or (None, _results(rows, vocabulary, stretches, dtype))
     return triton_call.launch(
         softmax_numerators,
         (rows * stretches,),
@@ -86,4 +113,66 @@ def _sweep(logits: Array, labels: Array, shift: Array, dtype: DTypeLike, redo: A
         updates=bool(redo),
         VOCABULARY=vocabulary,
         WIDTH=width,
+    )
+
+
+def _results(rows: int, vocabulary: int, stretches: int, dtype: DTypeLike) -> list[Any]:
+    per_stretch = jax.ShapeDtypeStruct((rows, stretches), _F32)
+    return [jax.ShapeDtypeStruct((rows, vocabulary), dtype), per_stretch, per_stretch]
+
+
+@triton.jit
+def head_numerators_tile(
+    hidden: tl.tensor,
+    head: tl.tensor,
+    labels: tl.tensor,
+    shifts: tl.tensor,
+    wanted: tl.tensor,
+    weights: tl.tensor,
+    sums: tl.tensor,
+    peaks: tl.tensor,
+    ROWS: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    T: tl.tuple,
+) -> None:
+    # Rows past the end repeat the last, and write what it writes.
+    rows = tl.minimum(tl.program_id(0) * T.rows + tl.arange(0, T.rows), ROWS - 1)
+    if wanted is not None:  # noqa: SIM102 (the first is decided as it compiles)
+        if tl.max(tl.load(wanted + rows)) == 0:
+            return
+    tokens = tl.program_id(1) * T.tokens + tl.arange(0, T.tokens)[None, :]
+    logits, exists = tl.zeros((T.rows, T.tokens), tl.float32), tokens < VOCABULARY
+    for first in range(0, WIDTH, T.depth):
+        summed = first + tl.arange(0, T.depth)
+        own = tl.load(hidden + rows[:, None] * WIDTH + summed[None, :])
+        logits = tl.dot(own, tl.load(head + tokens * WIDTH + summed[:, None], exists, 0.0), logits)
+    logits = tl.where(exists & (tokens != tl.load(labels + rows)[:, None]), logits, -float("inf"))
+    found = tl.exp2(logits * _LOG2_E - (tl.load(shifts + rows) * _LOG2_E)[:, None])
+    tl.store(weights + rows[:, None].to(tl.int64) * VOCABULARY + tokens, found, exists)
+    at = rows * tl.cdiv(VOCABULARY, T.tokens) + tl.program_id(1)
+    tl.store(sums + at, tl.sum(found, 1))
+    tl.store(peaks + at, tl.max(logits, 1))
+
+
+@jax.jit
+def _multiply_and_sweep(
+    hidden: Array, head: Array, labels: Array, shift: Array, redo: Any = None
+) -> Any:
+    """As `_sweep` of the logits, whose peaks here leave out the label."""
+    rows, (vocabulary, width) = len(hidden), head.shape
+    stretches = -(-vocabulary // _TILE.tokens)
+    wanted, outputs = redo or (None, _results(rows, vocabulary, stretches, hidden.dtype))
+    return triton_call.launch(
+        head_numerators_tile,
+        (-(-rows // _TILE.rows), stretches),
+        [hidden, head, labels, shift, wanted],
+        outputs,
+        warps=_TILE.warps,
+        stages=_TILE.stages,
+        updates=bool(redo),
+        ROWS=rows,
+        VOCABULARY=vocabulary,
+        WIDTH=width,
+        T=_TILE,
     )

@@ -1,6 +1,7 @@
 """Symmetric products in Mosaic GPU. A program takes 128 rows, 64 for each computing warpgroup."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from dflash_jax.kernels.symmetric import (
 )
 
 _COLUMNS, _STAGES = 256, 4
+_PROGRAMS = 132
 
 
 class _Scratch(NamedTuple):
@@ -31,63 +33,97 @@ class _Scratch(NamedTuple):
     out: Ref  # for each warpgroup, a square of the result and its mirror image
 
 
-def _kernel(quadratic: Quadratic | None, program: Array, warpgroup: Array, *refs: Ref) -> None:
+class _Tile(NamedTuple):
+    matrix: Array
+    top: Array
+    left: Array
+    loaded: Array  # the stages that this program has filled before
+
+
+def _kernel(
+    quadratic: Quadratic | None, programs: int, program: Array, warpgroup: Array, *refs: Ref
+) -> None:
     corners, x_ref, y_ref, out_ref, shared = refs
-    matrix, tile = div(program, corners.shape[0]), rem(program, corners.shape[0])
-    top, left = corners[tile, 0], corners[tile, 1]
     tall, steps = is_tall(x_ref), max(x_ref.shape[1:]) // DEPTH
+    # A quadratic also needs the tile's own part of x, which follows the summed axis.
+    loads = steps + (_COLUMNS // DEPTH if quadratic else 0)
 
-    @pl.when(warpgroup == mosaic.LOADER)
-    def _load() -> None:
-        plgpu.set_max_registers(mosaic.LOADER_REGISTERS, action="decrease")
+    def for_own_tiles(work: Callable[[_Tile], None]) -> None:
+        each = corners.shape[0]
 
-        @pl.loop(0, steps)
+        @pl.loop(0, div(x_ref.shape[0] * each - 1 - program, programs) + 1)
+        def _(turn: Array) -> None:
+            number = program + turn * programs
+            top, left = (corners[rem(number, each), axis] for axis in (0, 1))
+            work(_Tile(div(number, each), top, left, turn * loads))
+
+    def load(tile: _Tile) -> None:
+        @pl.loop(0, loads)
         def _(step: Array) -> None:
-            stage, inner = rem(step, _STAGES), pl.ds(step * DEPTH, DEPTH)
-            pl.when(step >= _STAGES)(functools.partial(plgpu.barrier_wait, shared.free.at[stage]))
+            stage = rem(tile.loaded + step, _STAGES)
+            start = jnp.where(step < steps, step * DEPTH, tile.left + (step - steps) * DEPTH)
+            inner, in_use = pl.ds(start, DEPTH), tile.loaded + step >= _STAGES
+            pl.when(in_use)(functools.partial(plgpu.barrier_wait, shared.free.at[stage]))
             for ref, outer, place in (
-                (x_ref, pl.ds(top, ROWS), shared.x.at[stage, 0]),
-                (x_ref, pl.ds(top + ROWS, ROWS), shared.x.at[stage, 1]),
-                (y_ref, pl.ds(left, _COLUMNS), shared.y.at[stage]),
+                (x_ref, pl.ds(tile.top, ROWS), shared.x.at[stage, 0]),
+                (x_ref, pl.ds(tile.top + ROWS, ROWS), shared.x.at[stage, 1]),
+                (y_ref, pl.ds(tile.left, _COLUMNS), shared.y.at[stage]),
             ):
-                source = ref.at[matrix, inner, outer] if tall else ref.at[matrix, outer, inner]
-                plgpu.copy_gmem_to_smem(source, place, shared.full.at[stage])
+                index = (inner, outer) if tall else (outer, inner)
+                plgpu.copy_gmem_to_smem(ref.at[tile.matrix, *index], place, shared.full.at[stage])
 
-    def multiply(total: Ref) -> Array:
+    def release(tile: _Tile, step: Any) -> None:
+        plgpu.barrier_arrive(shared.free.at[rem(tile.loaded + step, _STAGES)])
+
+    def take(tile: _Tile, step: Any) -> tuple[Ref, Ref]:
+        stage = rem(tile.loaded + step, _STAGES)
+        plgpu.barrier_wait(shared.full.at[stage])
+        return shared.x.at[stage, warpgroup], shared.y.at[stage]
+
+    def multiply(tile: _Tile, total: Ref) -> Array:
         @pl.loop(0, steps)
         def _(step: Array) -> None:
-            stage = rem(step, _STAGES)
-            x, y = shared.x.at[stage, warpgroup], shared.y.at[stage]
-            plgpu.barrier_wait(shared.full.at[stage])
+            x, y = take(tile, step)
             plgpu.wgmma(total, *((transposed(x), y) if tall else (x, transposed(y))))
             plgpu.wgmma_wait(1)  # so the step before has read its stage
-            before = shared.free.at[rem(step + _STAGES - 1, _STAGES)]
-            pl.when(step > 0)(functools.partial(plgpu.barrier_arrive, before))
+            pl.when(step > 0)(functools.partial(release, tile, step - 1))
 
         return total[...]
 
-    @pl.when(warpgroup < mosaic.LOADER)
-    def _compute() -> None:
-        plgpu.set_max_registers(mosaic.COMPUTE_REGISTERS, action="increase")
-        total, row = pl.run_scoped(multiply, mosaic.accumulator(_COLUMNS)), top + warpgroup * ROWS
-        for start in range(0, _COLUMNS, ROWS):
-            square, corner = total[:, start : start + ROWS], (row, left + start)
+    def compute(tile: _Tile) -> None:
+        total = pl.run_scoped(functools.partial(multiply, tile), mosaic.accumulator(_COLUMNS))
+        release(tile, steps - 1)
+        staging, is_below = shared.out.at[warpgroup], tile.left + _COLUMNS <= tile.top
+        for step, start in enumerate(range(0, _COLUMNS, ROWS), steps):
+            square = total[:, start : start + ROWS]
+            corner = tile.top + warpgroup * ROWS, tile.left + start
             if quadratic:
-                square = _with_lower_terms(square, x_ref.at[matrix], corner, quadratic)
-            staging, is_below = shared.out.at[warpgroup], left + _COLUMNS <= top
-            _store(square.astype(out_ref.dtype), staging, out_ref.at[matrix], corner, is_below)
+                square = _with_lower_terms(square, take(tile, step)[0], corner, quadratic)
+            _store(square.astype(out_ref.dtype), staging, out_ref.at[tile.matrix], corner, is_below)
+            if quadratic:
+                release(tile, step)
+
+    @pl.when(warpgroup == mosaic.LOADER)
+    def _loader() -> None:
+        plgpu.set_max_registers(40, action="decrease")
+        for_own_tiles(load)
+
+    @pl.when(warpgroup < mosaic.LOADER)
+    def _computer() -> None:
+        plgpu.set_max_registers(232, action="increase")
+        for_own_tiles(compute)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 def _with_lower_terms(
-    square: Float[Array, "64 64"], x_ref: Ref, corner: tuple[Any, Any], quadratic: Quadratic
+    square: Float[Array, "64 64"], x: Ref, corner: tuple[Any, Any], quadratic: Quadratic
 ) -> Float[Array, "64 64"]:
     a, b, c = quadratic
     rows, columns = (
         plgpu.broadcasted_iota(jnp.int32, square.shape, axis, layout=MATRIX) + corner[axis]
         for axis in (0, 1)
     )
-    place = x_ref.at[pl.ds(corner[0], ROWS), pl.ds(corner[1], ROWS)]
-    square = c * square + b * mosaic.load(place, layout=MATRIX, optimized=False).astype(jnp.float32)
+    square = c * square + b * mosaic.load(x, layout=MATRIX).astype(jnp.float32)
     return jnp.where(rows == columns, square + a, square)
 
 
@@ -95,12 +131,12 @@ def _store(
     square: Float[Array, "64 64"], staging: Ref, out: Ref, corner: tuple[Any, Any], mirror: Array
 ) -> None:
     rows, columns = (pl.ds(first, ROWS) for first in corner)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     staging[0] = square
     transposed(staging.at[1])[...] = plgpu.layout_cast(square, plgpu.Layout.WGMMA_TRANSPOSED)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(staging.at[0], out.at[rows, columns])
     pl.when(mirror)(lambda: plgpu.copy_smem_to_gmem(staging.at[1], out.at[columns, rows]))
-    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -116,9 +152,8 @@ def symmetric_product(x: Array, y: Array, quadratic: Quadratic | None = None) ->
         out=mosaic.operand((2, 2, ROWS, ROWS), x.dtype),
     )
     corners = lower_corners(size, 2 * ROWS, _COLUMNS)
-    out, kernel = (
-        jax.ShapeDtypeStruct((len(x), size, size), x.dtype),
-        functools.partial(_kernel, quadratic),
-    )
-    call = mosaic.launch(kernel, "symmetric_product", [out], scratch, len(x) * len(corners))
+    out = jax.ShapeDtypeStruct((len(x), size, size), x.dtype)
+    programs = min(len(x) * len(corners), _PROGRAMS)
+    kernel = functools.partial(_kernel, quadratic, programs)
+    call = mosaic.launch(kernel, "symmetric_product", [out], scratch, programs)
     return call(corners, x, y)[0]

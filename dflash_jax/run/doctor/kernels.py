@@ -15,6 +15,7 @@ from dflash_jax.kernels.backends import load_kernels
 from dflash_jax.kernels.compiler import compile_for
 from dflash_jax.kernels.interface import Kernels
 from dflash_jax.kernels.layout import BlockLayout
+from dflash_jax.kernels.loss.reference import Numerators
 from dflash_jax.kernels.norm import Rotation
 
 HEAD = 128
@@ -52,7 +53,14 @@ def _norms(kernels: Kernels, d_out: Array, *inputs: Array) -> Any:
 
 
 def _softmax(kernels: Kernels, logits: Array) -> Any:
-    found = kernels.numerators(logits, 7 * jnp.arange(len(logits)), logits.dtype)
+    return _normalised(kernels.numerators(logits, 7 * jnp.arange(len(logits)), logits.dtype))
+
+
+def _head(kernels: Kernels, hidden: Array, head: Array) -> Any:
+    return _normalised(kernels.head_numerators(hidden / 16, head, 7 * jnp.arange(len(hidden))))
+
+
+def _normalised(found: Numerators) -> Any:
     total = found.total + jnp.exp(found.label)
     return found.numerators / total[:, None], found.label - jnp.log(total)
 
@@ -73,6 +81,7 @@ TRIALS = {
     ),
     "norms": Trial(_norms, [(64, 8, HEAD), (64, 1024), (64, 1024), (1024,), (HEAD,)]),
     "softmax": Trial(_softmax, [(64, 8192)]),
+    "narrow head": Trial(_head, [(64, 256), (1000, 256)]),
     "fp8 casts": Trial(_casts, [(256, 384)]),
     "symmetric products": Trial(_symmetric, [(1, 1088, 1024)]),
 }
