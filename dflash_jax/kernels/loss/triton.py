@@ -148,11 +148,11 @@ def head_numerators_tile(
         own = tl.load(hidden + rows[:, None] * WIDTH + summed[None, :])
         logits = tl.dot(own, tl.load(head + tokens * WIDTH + summed[:, None], exists, 0.0), logits)
     logits = tl.where(exists & (tokens != tl.load(labels + rows)[:, None]), logits, -float("inf"))
-    found = tl.exp2(logits * _LOG2_E - (tl.load(shifts + rows) * _LOG2_E)[:, None])
-    tl.store(weights + rows[:, None].to(tl.int64) * VOCABULARY + tokens, found, exists)
     at = rows * tl.cdiv(VOCABULARY, T.tokens) + tl.program_id(1)
+    tl.store(peaks + at, tl.max(logits, 1))  # first, since registers cannot hold both tiles
+    found = tl.exp2(logits * _LOG2_E - (tl.load(shifts + rows) * _LOG2_E)[:, None])
     tl.store(sums + at, tl.sum(found, 1))
-    tl.store(peaks + at, tl.max(logits, 1))
+    tl.store(weights + rows[:, None].to(tl.int64) * VOCABULARY + tokens, found, exists)
 
 
 @jax.jit
