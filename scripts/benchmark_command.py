@@ -87,7 +87,8 @@ def main() -> None:
     words += ["data.features_in_memory=false", "train.log_every=2", f"drafter.mask_token_id={MASK}"]
     words += [f"train.steps={args.steps if args.to_the_end else 100_000}"]
     began = time.monotonic()
-    train([*words, "--out", out], None if args.to_the_end else args.steps + args.steps % 2)
+    next_line = args.steps // 2 * 2 + 2  # a line is printed before its metrics are written
+    train([*words, "--out", out], None if args.to_the_end else next_line)
     result: dict[str, Any] = speeds(out)
     if args.to_the_end:
         result["seconds"] = round(time.monotonic() - began)
