@@ -40,18 +40,21 @@ def start_replica(shape: str) -> Extractor:
 
 
 def measure(replicas: list[Extractor]) -> dict[str, Any]:
-    """Each round gives all replicas one pack, and hands their features to JAX."""
+    """Each round gives all a pack, and hands the features to JAX. Streams stand for the GPUs."""
     device, packs = jax.devices()[0], chat_like_packs(12, TOKENS)
-    like, host, total, apart = replicas[0].features(packs[0]).clone(), [], [], 0.0
+    streams, like = [torch.cuda.Stream() for _ in replicas], replicas[0].features(packs[0])
+    host, total, apart = [], [], 0.0
     for pack in packs:
         torch.cuda.synchronize()
-        began = time.perf_counter()
-        stack = Stack((len(replicas), *like.shape), like.dtype, device)
-        features = stack.fill(replica.features(pack) for replica in replicas)
+        began, features = time.perf_counter(), []
+        for replica, stream in zip(replicas, streams, strict=True):
+            with torch.cuda.stream(stream):
+                stack = Stack((1, *like.shape), like.dtype, device)
+                features.append(stack.fill([replica.features(pack)]))
         host.append(time.perf_counter() - began)
-        stack.wait()
+        torch.cuda.synchronize()
         total.append(time.perf_counter() - began)
-        apart = max(apart, float(abs(features - features[0]).max()))
+        apart = max(apart, *(float(abs(own - features[0]).max()) for own in features))
     host_ms, gpu_ms = (1e3 * statistics.median(t[2:]) / len(replicas) for t in (host, total))
     times = {"host_ms": round(host_ms, 2), "gpu_ms": round(gpu_ms, 2)}
     return times | {"keeps_ahead_of": int(gpu_ms / host_ms), "largest_difference": apart}

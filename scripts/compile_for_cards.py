@@ -24,7 +24,7 @@ from workloads import WORKLOADS, Workload
 
 from dflash_jax.errors import UserError, first_line
 from dflash_jax.kernels.backends import Chip, choose_kernels
-from dflash_jax.kernels.triton_call import compiling_for
+from dflash_jax.kernels.card import Card, compiling_for
 from dflash_jax.training import sharding
 from dflash_jax.training.optimizer import Optimizer
 from dflash_jax.training.step import compile_step
@@ -92,7 +92,7 @@ def compile_on(card: SetUp, workload: Workload, precision: str) -> dict[str, Any
     if plan.kernels.name == "xla":
         raise UserError("no fused kernels were chosen")
     began = time.monotonic()
-    with compiling_for(card.capability, 1024 * card.shared_kib):
+    with compiling_for(Card(card.capability, card.cores, 1024 * card.shared_kib)):
         step = compile_step(plan, mesh, plan.dtype)
     kinds = "|".join([*COLLECTIVES, "all-to-all", "collective-broadcast", "send", "recv"])
     found = collections.Counter(re.findall(rf" ({kinds})(?:-start)?\(", step.as_text() or ""))

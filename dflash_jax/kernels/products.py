@@ -23,7 +23,7 @@ def einsum(formula: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> 
 
 
 def project(x: Float[Array, "rows in"], weight: Float[Array, "out in"]) -> Float[Array, "rows out"]:
-    """x·weightᵀ. A small weight's gradient has few tiles, so it is summed in parts, side by side."""
+    """x·weightᵀ. A small weight's gradient has few tiles, so its sum is split into parts."""
     wanted = min(_FILLS_A_CARD // weight.size, _MOST_PARTS, len(x) // _LEAST_ROWS)
     parts = math.gcd(len(x), 1 << max(wanted.bit_length() - 1, 0))
     return _project(x, weight) if parts == 1 else _project_in_parts(parts, x, weight)

@@ -4,16 +4,17 @@ Triton compiles it to PTX, which it keeps in its own cache, and XLA launches tha
 own kernels. jax-triton would compile anew at every start, and turns off that cache for torch too.
 """
 
-import contextlib
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
+
+from dflash_jax.kernels.card import Card, current_card
 
 _POINTERS = {
     "float32": "*fp32",
@@ -25,26 +26,6 @@ _POINTERS = {
 }
 # A compiled kernel takes two more pointers than its source, for features that ours do not use.
 _SCRATCH = [jax.ShapeDtypeStruct((1,), jnp.int32)] * 2
-
-
-class _Card(NamedTuple):
-    capability: float
-    shared_bytes: float  # for one block
-
-
-_absent: list[_Card] = []
-
-
-@contextlib.contextmanager
-def compiling_for(capability: float, shared_bytes: int) -> Iterator[None]:
-    """Within this, kernels are for a card that need not be here."""
-    jax.clear_caches()
-    _absent.append(_Card(capability, shared_bytes))
-    try:
-        yield
-    finally:
-        _absent.pop()
-        jax.clear_caches()
 
 
 def launch(
@@ -63,7 +44,7 @@ def launch(
     Each of those may be a tuple, and an input None. With `updates` the results begin as
     `outputs`.
     """
-    card = _absent[-1] if _absent else _card_here()
+    card = current_card()
     compiled = _compile(kernel, [*inputs, *outputs], constants, card, warps, stages)
     given, (results, structure) = jax.tree.leaves(inputs), jax.tree.flatten(list(outputs))
     attributes = {
@@ -90,16 +71,11 @@ def launch(
     return jax.tree.unflatten(structure, found[: len(results)])
 
 
-def _card_here() -> _Card:
-    """Its driver checks the shared memory."""
-    return _Card(float(jax.local_devices(backend="cuda")[0].compute_capability), np.inf)
-
-
 def _compile(
     kernel: Any,
     arrays: list[Any],
     constants: dict[str, Any],
-    card: _Card,
+    card: Card,
     warps: int,
     stages: int,
 ) -> Any:

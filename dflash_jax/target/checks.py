@@ -16,6 +16,7 @@ from dflash_jax.target.attention import CannotPack
 from dflash_jax.target.features import Bucketed, Extractor, Graphed, Packed
 from dflash_jax.target.info import USE_SERVERS
 from dflash_jax.target.load import Target
+from dflash_jax.target.sharpness import calm_attention
 
 _PROBE = 24  # tokens of the document that is checked
 # Tokens before it. Recurrent layers work in chunks of this many, so the document's sums are then
@@ -133,7 +134,7 @@ def choose_extractor(
     target: Target, taps: Sequence[int], size: int, compiled: bool | None
 ) -> Extractor:
     """The fastest way to run packs of `size` tokens that reproduces the target's own states."""
-    with target.info.handling():
+    with target.info.handling(), calm_attention(target):
         return _choose_extractor(target, taps, size, compiled)
 
 

@@ -143,6 +143,11 @@ def _carry_states(
 ) -> tuple[Tensor, Tensor]:
     """The state before each chunk, and the values that the chunk writes."""
     states, written = _empty_states(fresh, read, lasting, decay)
+    if fresh.is_cuda:  # where the loop below would be most of the host's work for a pack
+        from dflash_jax.target.delta_states import fill_states
+
+        fill_states(fresh, read, lasting, decay, states, written)
+        return states, written
     state = torch.zeros_like(states[0], dtype=torch.float32)
     for n in range(len(fresh)):
         states[n] = state

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
@@ -139,6 +140,8 @@ def _compiled(target: Target) -> Iterator[None]:
             for key, hook in list(hooks.items()):
                 if getattr(hook, "__module__", "").startswith("transformers.utils"):
                     undo.callback(hooks.__setitem__, key, hooks.pop(key))
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")  # for a router
         undo.enter_context(torch._dynamo.config.patch(recompile_limit=256))
         yield
 

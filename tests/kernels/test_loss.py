@@ -47,7 +47,7 @@ def test_loss_and_gradient(kernels, monkeypatch, rows, size, chunk):
     np.testing.assert_array_equal(vocabulary.greedy_tokens(jnp.array(hidden), jnp.array(head)), top)
 
 
-@pytest.mark.parametrize(("rows", "size", "width"), [(150, 601, 96), (16, 512, 32), (9, 300, 48)])
+@pytest.mark.parametrize(("rows", "size", "width"), [(150, 601, 192), (16, 512, 64), (9, 300, 48)])
 def test_a_head_in_bf16_follows_float64_at_ragged_sizes(kernels, rows, size, width):
     hidden, head, labels = problem(rows, size, width, jnp.bfloat16)
     hidden[-1] *= 64  # its label is hopeless, so its row is done again

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from dflash_jax.kernels.backends import load_kernels
+from dflash_jax.kernels.card import Card
 from dflash_jax.training.muon import orthogonalize
 from tests.numeric import assert_close
 
@@ -10,9 +11,11 @@ QUADRATIC = 3.0, -4.0, 2.0
 
 
 @pytest.fixture
-def size(monkeypatch):
-    """Two of the widest tiles, which the kernels are made to take."""
+def size(monkeypatch, kernels):
+    """Two of the widest tiles, which the kernels are made to take, several for each program."""
     monkeypatch.setattr("dflash_jax.kernels.symmetric.LEAST_SIZE", 512)
+    if kernels.name == "hopper":
+        monkeypatch.setattr("dflash_jax.kernels.symmetric.hopper.current_card", lambda: Card(9, 5))
     return 512
 
 

@@ -1,4 +1,4 @@
-"""The softmax's numerators in Triton, from one read of the logits."""
+"""The softmax's numerators in Triton, from one read of the logits or straight from the head."""
 
 import functools
 import math
@@ -25,13 +25,11 @@ _REACH = 50.0  # exp of this, times a vocabulary and a weight, is still far belo
 
 class _Tile(NamedTuple):
     rows: int = 128
-    tokens: int = 256
-    depth: int = 32
-    warps: int = 8
-    stages: int = 4  # they take 96 KB of shared memory
+    tokens: int = 128
+    depth: int = 64
 
 
-_TILE = _Tile()
+_TILE = _Tile()  # three stages of it take 96 KB of shared memory
 
 
 def numerators(
@@ -168,8 +166,8 @@ def _multiply_and_sweep(
         (-(-rows // _TILE.rows), stretches),
         [hidden, head, labels, shift, wanted],
         outputs,
-        warps=_TILE.warps,
-        stages=_TILE.stages,
+        warps=8,
+        stages=3,
         updates=bool(redo),
         ROWS=rows,
         VOCABULARY=vocabulary,

@@ -19,8 +19,7 @@ from dflash_jax.kernels.norm import Rotation, reference
 
 _F32 = jnp.float32
 _Shape = jax.ShapeDtypeStruct
-_TILE = 4096  # values that a program takes at once, unless one row has more
-_SUMMED_ROWS = 16  # by a program of the backward pass, for the weight's gradient
+_TILE = 2048  # values that a program takes at once, unless one row has more
 
 
 def add_norm(
@@ -50,12 +49,14 @@ class _Rows(NamedTuple):
     size: int
     padded: int
     at_once: int
+    summed: int  # by a program of the backward pass, for the weight's gradient
     eps: float
 
     @classmethod
     def of(cls, x: Array, eps: float) -> "_Rows":
         padded = triton.next_power_of_2(x.shape[1])
-        return cls(x.shape[1], padded, math.gcd(len(x), _SUMMED_ROWS, max(_TILE // padded, 1)), eps)
+        summed = math.gcd(len(x), 16 if padded > _TILE else 8)
+        return cls(x.shape[1], padded, math.gcd(summed, max(_TILE // padded, 1)), summed, eps)
 
     @property
     def warps(self) -> int:
@@ -97,13 +98,12 @@ def add_norm_backward(
     dx: tl.tensor,
     dw: tl.tensor,
     R: tl.tuple,
-    EACH: tl.constexpr,
 ) -> None:
     program, columns = tl.program_id(0).to(tl.int64), tl.arange(0, R.padded)[None, :]
     exists = columns < R.size
     w, sums = _load(weight + columns, exists), tl.zeros((R.at_once, R.padded), tl.float32)
-    for first in range(0, EACH, R.at_once):
-        at = (program * EACH + first + tl.arange(0, R.at_once)[:, None]) * R.size + columns
+    for first in range(0, R.summed, R.at_once):
+        at = (program * R.summed + first + tl.arange(0, R.at_once)[:, None]) * R.size + columns
         x, dy = _load(total + at, exists), _load(cotangents[1] + at, exists)
         passed = _load(cotangents[0] + at, exists)
         scale = tl.rsqrt(_row_sums(x * x) / R.size + R.eps)
@@ -139,11 +139,11 @@ def _add_norm_forward(x: Array, update: Array | None, weight: Array, eps: float)
 @functools.partial(jax.jit, static_argnums=0)
 def _add_norm_backward(eps: float, saved: Any, cotangents: tuple[Array, Array]) -> Any:
     x, weight, has_update = saved
-    rows, each = _Rows.of(x, eps), math.gcd(len(x), _SUMMED_ROWS)
-    programs = len(x) // each
+    rows = _Rows.of(x, eps)
+    programs = len(x) // rows.summed
     inputs, outputs = [x, weight, cotangents], [x, _Shape((programs, x.shape[1]), _F32)]
     dx, dw = triton_call.launch(
-        add_norm_backward, (programs,), inputs, outputs, warps=rows.warps, R=rows, EACH=each
+        add_norm_backward, (programs,), inputs, outputs, warps=rows.warps, R=rows
     )
     return dx, None if has_update is None else dx, dw.sum(0).astype(weight.dtype)
 

@@ -1,4 +1,7 @@
-"""Symmetric products in Mosaic GPU. A program takes 128 rows, 64 for each computing warpgroup."""
+"""Symmetric products in Mosaic GPU. A tile has 128 rows, 64 for each computing warpgroup.
+
+One program stays on each core and takes tiles in turn, so it loads the next while it stores one.
+"""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from dflash_jax.kernels import mosaic
+from dflash_jax.kernels.card import current_card
 from dflash_jax.kernels.mosaic import MATRIX, ROWS, Ref, div, rem, transposed
 from dflash_jax.kernels.symmetric import (
     DEPTH,
@@ -22,7 +26,7 @@ from dflash_jax.kernels.symmetric import (
 )
 
 _COLUMNS, _STAGES = 256, 4
-_PROGRAMS = 132
+_LOADER_REGISTERS, _COMPUTE_REGISTERS = 40, 232
 
 
 class _Scratch(NamedTuple):
@@ -105,12 +109,12 @@ def _kernel(
 
     @pl.when(warpgroup == mosaic.LOADER)
     def _loader() -> None:
-        plgpu.set_max_registers(40, action="decrease")
+        plgpu.set_max_registers(_LOADER_REGISTERS, action="decrease")
         for_own_tiles(load)
 
     @pl.when(warpgroup < mosaic.LOADER)
     def _computer() -> None:
-        plgpu.set_max_registers(232, action="increase")
+        plgpu.set_max_registers(_COMPUTE_REGISTERS, action="increase")
         for_own_tiles(compute)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -153,7 +157,7 @@ def symmetric_product(x: Array, y: Array, quadratic: Quadratic | None = None) ->
     )
     corners = lower_corners(size, 2 * ROWS, _COLUMNS)
     out = jax.ShapeDtypeStruct((len(x), size, size), x.dtype)
-    programs = min(len(x) * len(corners), _PROGRAMS)
+    programs = min(len(x) * len(corners), current_card().cores)
     kernel = functools.partial(_kernel, quadratic, programs)
     call = mosaic.launch(kernel, "symmetric_product", [out], scratch, programs)
     return call(corners, x, y)[0]

@@ -13,6 +13,7 @@ from dflash_jax.target.decoding.layout import PAGE
 from dflash_jax.target.decoding.passes import CacheShape, logits_of
 from dflash_jax.target.decoding.stock import StockDecoder
 from dflash_jax.target.load import Target
+from dflash_jax.target.sharpness import calm_attention
 
 _PROBES = 3, 11, PAGE - 1  # lengths of prompts; the last one's answer turns a page
 _PROBE_ANSWER = 4
@@ -42,7 +43,7 @@ def _continuous(target: Target, demand: Demand) -> ContinuousDecoder:
     probe = ContinuousDecoder(target, shape, Capacity(len(_PROBES), 16), probe_length)
     graphable = target.device.type == "cuda" and not target.spread
     graphed = graphable and not routing.waits_for_experts(target) and _can_graph(probe)
-    with routing.same_experts(target):
+    with routing.same_experts(target), calm_attention(target):
         _check(target, probe)
     del probe
     decoder = ContinuousDecoder(target, shape, capacity_for(shape, demand), demand.max_length)
