@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -65,7 +65,7 @@ class Evaluator:
         self._spec, self._device, self._anchors, self._budgets = spec, device, anchors, budgets
 
         def array(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=SingleDeviceSharding(device))
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=make_single_device_sharding(device))
 
         matrix = array((spec.vocab_size, spec.hidden_size), target_dtype)
         lowered = jax.jit(functools.partial(_draft, spec, kernels, max(budgets, default=0))).lower(

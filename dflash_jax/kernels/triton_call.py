@@ -4,6 +4,7 @@ Triton compiles it to PTX, which it keeps in its own cache, and XLA launches tha
 own kernels. jax-triton would compile anew at every start, and turns off that cache for torch too.
 """
 
+import concurrent.futures
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import triton
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from triton.backends.compiler import GPUTarget
 
 from dflash_jax.kernels.card import Card, current_card
@@ -44,31 +47,56 @@ def launch(
     Each of those may be a tuple, and an input None. With `updates` the results begin as
     `outputs`.
     """
-    card = current_card()
-    compiled = _compile(kernel, [*inputs, *outputs], constants, card, warps, stages)
-    given, (results, structure) = jax.tree.leaves(inputs), jax.tree.flatten(list(outputs))
+    arrays = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), [*inputs, *outputs])
+    compiled = _compilers.submit(_compile, kernel, arrays, constants, current_card(), warps, stages)
+    results, structure = jax.tree.flatten(arrays[len(inputs) :])
+    operands = jax.tree.leaves([inputs, outputs] if updates else inputs)
+    found = _launch.bind(
+        *operands, compiled=compiled, grid=grid, results=tuple(results), updates=updates
+    )
+    return jax.tree.unflatten(structure, found)
+
+
+def _call(
+    *operands: Any,
+    compiled: concurrent.futures.Future[Any],
+    grid: tuple[int, ...],
+    results: tuple[Any, ...],
+    updates: bool,
+) -> Sequence[Any]:
+    kernel, inputs = compiled.result(), len(operands) - len(results)
     attributes = {
         **{f"grid_{axis}": size for axis, size in zip("xyz", (*grid, 1, 1), strict=False)},
-        "block_x": 32 * compiled.metadata.num_warps,
+        "block_x": 32 * kernel.metadata.num_warps,
         "block_y": 1,
         "block_z": 1,
-        "shared_mem_bytes": compiled.metadata.shared,
+        "shared_mem_bytes": kernel.metadata.shared,
     }
     # XLA passes its operands and then its results. Those past the kernel's own do no harm.
     call = jax.ffi.ffi_call(
         "__gpu$xla.gpu.ptx",
-        [*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results), *_SCRATCH],
-        input_output_aliases={len(given) + n: n for n in range(len(results) * updates)},
+        [*results, *_SCRATCH],
+        input_output_aliases={inputs + n: n for n in range(len(results) * updates)},
     )
     found = call(
-        *given,
-        *results * updates,
-        name=compiled.metadata.name,
+        *operands,
+        name=kernel.metadata.name,
         kernel_type="ptx",
-        kernel_data=_without_debugging(compiled.asm["ptx"]),
+        kernel_data=_without_debugging(kernel.asm["ptx"]),
         **{key: np.int32(value) for key, value in attributes.items()},
     )
-    return jax.tree.unflatten(structure, found[: len(results)])
+    return found[: len(results)]
+
+
+# A primitive needs the PTX only when it is lowered, so kernels compile while tracing goes on.
+_compilers = concurrent.futures.ThreadPoolExecutor(4, "triton")
+_launch = Primitive("triton_call")
+_launch.multiple_results = True
+_launch.def_impl(_call)
+_launch.def_abstract_eval(
+    lambda *_, results, **__: [jax.core.ShapedArray(x.shape, x.dtype) for x in results]
+)
+mlir.register_lowering(_launch, mlir.lower_fun(_call))
 
 
 def _compile(

@@ -4,7 +4,9 @@ transformers builds no mask for an implementation that it does not know, and han
 arguments of the forward pass on to it. `documents` arrives that way.
 """
 
+import functools
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -51,7 +53,7 @@ class _Documents:
 
 
 class SlicedDocuments(_Documents):
-    """For eager code: one causal attention call for each document."""
+    """For eager code: causal attention over each document, in one call where torch has one."""
 
     def __init__(self, positions: Int[np.ndarray, " T"], on_device: Int[Tensor, " T"]) -> None:
         self._lengths = [span.stop - span.start for span in document_spans(positions)]
@@ -61,6 +63,8 @@ class SlicedDocuments(_Documents):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         scale, window, sinks = options.uncapped()
         self.windows.add(window)
+        if sinks is None and max(self._lengths) <= (window or math.inf) and _suits_flash(q, v):
+            return self._all_at_once(q, k, v, scale)
         parts = []
         queries, keys, values = (x.split(self._lengths, 2) for x in (q, k, v))
         for n, length in enumerate(self._lengths):
@@ -76,6 +80,35 @@ class SlicedDocuments(_Documents):
             )
             parts.append(out if sinks is None else out[:, :, 1:, : v.shape[-1]])
         return torch.cat(parts, dim=2).transpose(1, 2).contiguous()
+
+    def _all_at_once(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        q, k, v = (x[0].transpose(0, 1).contiguous() for x in (q, k, v))
+        edges, longest = self._edges.to(q.device), max(self._lengths)
+        return torch.ops.aten._flash_attention_forward(
+            q,
+            k,
+            v,
+            cum_seq_q=edges,
+            cum_seq_k=edges,
+            max_q=longest,
+            max_k=longest,
+            dropout_p=0.0,
+            is_causal=True,
+            return_debug_mask=False,
+            scale=scale,
+        )[0][None]
+
+    @functools.cached_property
+    def _edges(self) -> Int[Tensor, " documents+1"]:
+        edges = torch.tensor(np.cumsum([0, *self._lengths]), dtype=torch.int32)
+        return edges.pin_memory().to(self.positions.device, non_blocking=True)
+
+
+def _suits_flash(q: Tensor, v: Tensor) -> bool:
+    size = q.shape[-1]
+    if not (q.is_cuda and q.dtype == torch.bfloat16 and size == v.shape[-1]):
+        return False
+    return size <= 128 and not size % 8 and torch.cuda.get_device_capability(q.device)[0] >= 8
 
 
 def _behind_sink(

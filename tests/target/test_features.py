@@ -60,6 +60,15 @@ def test_packed_documents_get_the_features_they_have_alone(tmp_path, kind):
     assert_close(extractor(*pack()), one_by_one(target, pack()[0], (1, 3, 4)), 1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["qwen3", "qwen2"])
+def test_eager_documents_in_bf16_get_their_own_features_on_a_gpu(tmp_path, kind):
+    target = load(save_target(tmp_path, kind, **FAMILIES[kind][0]), [0], "bf16")
+    extractor = choose_extractor(target, (0, 2), 300, False)
+    assert type(extractor) is extractors.Packed
+    assert_close(extractor(*pack()).float().cpu(), one_by_one(target, pack()[0]), 0.02)
+
+
 def test_a_deep_hybrid_in_bf16_is_packed_and_as_close_to_float32_as_its_own_code(
     tmp_path, monkeypatch
 ):
