@@ -40,8 +40,8 @@ def _project_in_parts(parts: int, x: Array, weight: Array) -> Array:
 
 def _gradients_in_parts(parts: int, saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, weight = saved
-    split = (rows.reshape(parts, -1, rows.shape[1]) for rows in (dy, x))
-    sums = einsum("pro,pri->poi", *split, dtype=jnp.float32)
+    dys, xs = (rows.reshape(parts, -1, rows.shape[1]) for rows in (dy, x))
+    sums = einsum("pro,pri->poi", dys, xs, jnp.float32)
     return einsum("ro,oi->ri", dy, weight), functools.reduce(jnp.add, sums).astype(weight.dtype)
 
 
