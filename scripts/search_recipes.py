@@ -4,14 +4,15 @@
     python scripts/search_recipes.py scripts/search.yaml target.model=MODEL data.path=chats.jsonl
 
 The file has `seconds` of training, `packs` of data, `common` settings, and `trials` of settings
-over those. A trial may scale the first two with `time` and `data`. Each trial's step is timed,
-which gives its number of steps. The features stay on the GPU. Prints a JSON line for each trial.
+over those. A trial may scale the first two with `time` and `data`. The rate follows the clock,
+and the features stay on the GPU. Prints a JSON line for each trial.
 """
 
 import argparse
+import collections
 import concurrent.futures
-import dataclasses
 import functools
+import itertools
 import json
 import sys
 import tempfile
@@ -44,9 +45,11 @@ from dflash_jax.target.handoff import to_jax
 from dflash_jax.target.info import target_of
 from dflash_jax.target.load import Target
 from dflash_jax.training import sharding, state
+from dflash_jax.training.optimizer import learning_rate
 from dflash_jax.training.step import Batch, compile_step, prepare_frozen
 
-TIMED_STEPS = 30
+QUEUED = 8  # steps
+PLACES = 10_000  # in the schedule
 
 
 class Features:
@@ -85,7 +88,7 @@ class Search:
         tokens = info.lengths(config.data).pack_tokens
         survey = assumed_survey(packs * tokens, 64, config.data, tokens, info.config.vocab_size)
         self.runs = {
-            name: resolve(trial, info, placement.hardware, None, survey.counts)
+            name: resolve(trial, info, placement.hardware._replace(devices=1), None, survey.counts)
             for name, trial in trials.items()
         }
         first = next(iter(self.runs.values()))
@@ -121,37 +124,29 @@ class Search:
         masters = state.random_masters(run.plan.spec, run.config.train.seed, self.mesh)
         return state.new_state(run.plan, self.mesh, masters)
 
-    def train(self, run: ResolvedRun, carried: state.State, steps: int, packs: int) -> state.State:
-        plan, seed, previous = run.plan, run.config.train.seed, None
-        run = dataclasses.replace(run, steps=steps)
+    def train(self, run: ResolvedRun, seconds: float, packs: int) -> tuple[state.State, int]:
+        """The first steps load the programs, so the clock starts after them."""
+        plan, optim, seed = run.plan, run.config.optim, run.config.train.seed
         places = tuple(map(self.source.taps.index, plan.taps))
         frozen, dice = prepare_frozen(plan, self.mesh, *self.matrices), np.random.default_rng(seed)
-        order = np.concatenate([dice.permutation(packs) for _ in range(steps // packs + 1)])
-        for step in range(steps):
-            batch = with_taps(self.batches[order[step]], places)
+        order = itertools.chain.from_iterable(map(dice.permutation, itertools.repeat(packs)))
+        carried, queued, began, done = self.fresh(run), collections.deque(), 0.0, 0.0
+        for step in itertools.count():
+            batch = with_taps(self.batches[next(order)], places)
             batch = batch._replace(anchor_seed=np.array([[seed, step]], np.uint32))
-            rate = np.float32(run.learning_rate(step))
-            carried, metrics = self.programs[plan][0](carried, frozen, batch, rate)
-            if step % 8 == 0:
-                jax.block_until_ready(previous)
-                previous = metrics
-        return jax.block_until_ready(carried)
+            rate = learning_rate(done * PLACES, PLACES, run.peak_rate, optim.warmup, optim.schedule)
+            carried, metrics = self.programs[plan][0](carried, frozen, batch, np.float32(rate))
+            queued.append(metrics)
+            if step >= QUEUED:
+                jax.block_until_ready(queued.popleft())
+                began = began or time.perf_counter()
+                if (done := (time.perf_counter() - began) / seconds) >= 1:
+                    break
+        return carried, step + 1
 
-    def step_seconds(self) -> dict[Any, float]:
-        runs = {run.plan: run for run in self.runs.values()}
-        warm = {plan: self.train(run, self.fresh(run), 2, 1) for plan, run in runs.items()}
-        print("timing the steps", file=sys.stderr, flush=True)
-        seconds = {}
-        for plan, run in runs.items():
-            began = time.perf_counter()
-            self.train(run, warm.pop(plan), TIMED_STEPS, len(self.batches))
-            seconds[plan] = (time.perf_counter() - began) / TIMED_STEPS
-        print("training", file=sys.stderr, flush=True)
-        return seconds
-
-    def trial(self, run: ResolvedRun, steps: int, packs: int) -> dict[str, Any]:
-        spec, weights = run.plan.spec, self.train(run, self.fresh(run), steps, packs).weights
-        arrays = jax.tree.map(lambda x: x.addressable_data(0), (weights, self.matrices))
+    def trial(self, run: ResolvedRun, seconds: float, packs: int) -> dict[str, Any]:
+        spec, (trained, steps) = run.plan.spec, self.train(run, seconds, packs)
+        arrays = jax.tree.map(lambda x: x.addressable_data(0), (trained.weights, self.matrices))
         source = self.source.only(spec.target_layers)
         length = self.programs[run.plan][1].measure(*arrays, self.replay, source).length
         engine = engine_for(self.info, spec, self.card[1], self.replay.context)
@@ -177,12 +172,9 @@ def main() -> None:
         common |= {"out": out, "train.packs_per_step": 1}
         trials = {name: build(gather(None, common | own)) for name, own in asked["trials"].items()}
         search = Search(gather(None, common), trials, max(packs for _, packs in scales.values()))
-        step = search.step_seconds()
         for name, (seconds, packs) in scales.items():
-            run = search.runs[name]
-            found = search.trial(run, round(seconds / step[run.plan]), packs)
-            timed = {"trial": name, "step_ms": round(1e3 * step[run.plan], 2)}
-            print(json.dumps(timed | found), flush=True)
+            found = search.trial(search.runs[name], seconds, packs)
+            print(json.dumps({"trial": name} | found), flush=True)
 
 
 if __name__ == "__main__":
