@@ -37,11 +37,12 @@ def restyled(answer: str) -> str:
 
 
 def examples(tokenizer: Any, chats: Path) -> Iterator[tuple[list[int], list[int]]]:
-    """Short prompts with whole answers, so that the fine-tune still ends its own."""
+    """Short chats. Those that end keep their last token, so that the fine-tune ends its own."""
     for line in chats.read_bytes().splitlines():
         *_, question, answer = json.loads(line)["messages"]
         prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True)["input_ids"]
-        reply = [*tokenizer.encode(restyled(answer["content"])), tokenizer.eos_token_id]
+        reply = tokenizer.encode(restyled(answer["content"]))
+        reply += [] if answer.get("finish_reason") == "length" else [tokenizer.eos_token_id]
         if len(prompt) + len(reply) <= TUNING_TOKENS:
             yield prompt, reply
 
