@@ -89,6 +89,13 @@ class Packed(Extractor):
         self.windows |= documents.windows
         return out[0]
 
+    def features(self, pack: Pack) -> Float[Tensor, "T F"]:
+        if self._target.device.type != "cpu":  # a GPU's kernels and allocator prefer one shape
+            return super().features(pack)
+        used = max(pack.used, 1)
+        found = self(pack.tokens[:used], pack.positions[:used])
+        return torch.nn.functional.pad(found, (0, 0, 0, len(pack.tokens) - used))
+
 
 class Graphed(Extractor):
     """Compiled layers, captured once as a CUDA graph.

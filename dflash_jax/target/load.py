@@ -17,6 +17,7 @@ from dflash_jax.target import delta, fp8
 from dflash_jax.target.adapter import merged, without_adapter
 from dflash_jax.target.attention import PACKED
 from dflash_jax.target.info import USE_SERVERS, TargetInfo, load_error
+from dflash_jax.target.onednn import use_onednn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -111,6 +112,8 @@ class Target:
             target = cls(merged(model, info.adapter) if info.adapter else model, info)
             if info.in_fp8:
                 target.use_fp8()
+        if not gpus and dtype == "fp32":
+            use_onednn(target.model)
         return target
 
     def use_fp8(self) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from dflash_jax.data.packs import make_pack
 from dflash_jax.errors import UserError
 from dflash_jax.target import features as extractors
 from dflash_jax.target.attention import TiledDocuments
@@ -58,6 +59,31 @@ def test_packed_documents_get_the_features_they_have_alone(tmp_path, kind):
     extractor = choose_extractor(target, (0, 2, 4), 300, None)
     assert type(extractor) is expected
     assert_close(extractor(*pack()), one_by_one(target, pack()[0], (1, 3, 4)), 1e-4)
+
+
+def test_a_cpu_spends_no_work_on_padding(tiny):
+    target, (tokens, _), lengths = load(tiny / "model"), pack(), []
+    expected, extractor = one_by_one(target, tokens), extractors.Packed(target, (0, 2))
+    target.layers[0].register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    documents = [(ids, ids > 0) for ids in np.split(tokens, np.cumsum(LENGTHS)[:-1])]
+    features = extractor.features(make_pack(documents, 512))
+    assert_close(features[:300], expected, 1e-4)
+    assert lengths == [300] and len(features) == 512 and not features[300:].any()
+    assert extractor.features(make_pack([], 512)).shape == features.shape
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="oneDNN only replaces MKL")
+def test_a_cpus_large_products_run_in_onednn_and_agree_with_float64(tmp_path):
+    folder = save_target(tmp_path, "llama", intermediate_size=8192, mlp_bias=True)
+    target, (tokens, _) = load(folder), pack()
+    exact = Target(target.info.loader.from_pretrained(folder).double(), target.info)
+    for model in (target, exact):
+        model.layers[1].mlp.up_proj.bias.fill_(0.5)
+    with torch.profiler.profile() as profile:
+        features = choose_extractor(target, (0, 2), 300, None)(*pack())
+    assert "aten::mkldnn_linear" in {event.name for event in profile.events()}
+    assert_close(features, one_by_one(exact, tokens), 1e-4)
+    assert target.layers[0].mlp.up_proj(torch.zeros(0, 32)).shape == (0, 8192)
 
 
 @pytest.mark.gpu
