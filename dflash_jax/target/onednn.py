@@ -1,13 +1,17 @@
 """A target's float32 products on a CPU.
 
-torch gives them to MKL. With oneDNN, SmolLM2 takes a fifth less time on an AMD processor.
+torch gives them to MKL. With oneDNN, SmolLM2 takes a fifth less time on an AMD processor, but
+8% more for a pack on an Intel one, which therefore keeps MKL.
 torch.compile cannot trace these, and never meets a target on a CPU.
 """
+
+from pathlib import Path
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+_PROCESSOR = Path("/proc/cpuinfo")
 _LEAST_WEIGHTS = 1 << 18  # a smaller product does not pay for converting its input and its result
 
 
@@ -20,6 +24,8 @@ class _Linear(nn.Linear):
 
 def use_onednn(model: nn.Module) -> None:
     if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return
+    if not (_PROCESSOR.exists() and "AuthenticAMD" in _PROCESSOR.read_text()):
         return
     for module in model.modules():
         if type(module) is nn.Linear and module.weight.numel() >= _LEAST_WEIGHTS:

@@ -73,15 +73,20 @@ def test_a_cpu_spends_no_work_on_padding(tiny):
 
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="oneDNN only replaces MKL")
-def test_a_cpus_large_products_run_in_onednn_and_agree_with_float64(tmp_path):
-    folder = save_target(tmp_path, "llama", intermediate_size=8192, mlp_bias=True)
+@pytest.mark.parametrize(("maker", "in_onednn"), [("AuthenticAMD", True), ("GenuineIntel", False)])
+def test_a_cpus_large_products_suit_its_maker_and_agree_with_float64(
+    tmp_path, monkeypatch, maker, in_onednn
+):
+    (tmp_path / "cpuinfo").write_text(f"vendor_id\t: {maker}\n")
+    monkeypatch.setattr("dflash_jax.target.onednn._PROCESSOR", tmp_path / "cpuinfo")
+    folder = save_target(tmp_path / "model", "llama", intermediate_size=8192, mlp_bias=True)
     target, (tokens, _) = load(folder), pack()
     exact = Target(target.info.loader.from_pretrained(folder).double(), target.info)
     for model in (target, exact):
         model.layers[1].mlp.up_proj.bias.fill_(0.5)
     with torch.profiler.profile() as profile:
         features = choose_extractor(target, (0, 2), 300, None)(*pack())
-    assert "aten::mkldnn_linear" in {event.name for event in profile.events()}
+    assert ("aten::mkldnn_linear" in {event.name for event in profile.events()}) == in_onednn
     assert_close(features, one_by_one(exact, tokens), 1e-4)
     assert target.layers[0].mlp.up_proj(torch.zeros(0, 32)).shape == (0, 8192)
 
