@@ -4,6 +4,7 @@ import pytest
 
 from dflash_jax.kernels.backends import load_kernels
 from dflash_jax.kernels.card import Card
+from dflash_jax.kernels.symmetric import square_pairs
 from dflash_jax.training.muon import orthogonalize
 from tests.numeric import assert_close
 
@@ -28,6 +29,19 @@ def test_products_equal_numpys(kernels, size):
     step = np.asarray(kernels.symmetric_product(gram, gram, QUADRATIC))
     assert_close(step, a * np.eye(size) + b * wide + c * wide @ wide, 1e-3)
     assert_close(kernels.symmetric_product(step, gram), step.astype(float) @ wide, 2e-3)
+
+
+@pytest.mark.parametrize("adjacent", [False, True])
+@pytest.mark.parametrize("squares", [2, 4, 10, 32])
+def test_pairs_of_squares_cover_the_result_once(squares, adjacent):
+    tiles, written = square_pairs(8 * squares, 8, adjacent), np.zeros((squares, squares))
+    for top, *lefts, kept in tiles:
+        assert max(lefts) < 8 * squares and (not adjacent or lefts[1] == lefts[0] + 8)
+        for left in lefts[:kept]:
+            written[top // 8, left // 8] += 1
+            written[left // 8, top // 8] += left != top
+    assert (written == 1).all()
+    assert adjacent or 2 * len(tiles) - squares * (squares + 1) // 2 <= 1
 
 
 def by_singular_values(x):

@@ -41,7 +41,7 @@ def numerators(
     peak = logits.max(1).astype(_F32)
     shift = shift_for(peak, dtype)
     weights, sums, _ = _sweep(logits, labels, dtype, shift)
-    return Numerators(weights, sums.sum(1), label - shift, peak - shift)
+    return Numerators(weights, sums.sum(0), label - shift, peak - shift)
 
 
 def head_numerators(
@@ -59,11 +59,11 @@ def _shifted_by_label(sweep: Callable[..., Any], label: Float[Array, " rows"]) -
     the peak. Only a row whose label lies far below its peak is done again.
     """
     first = sweep(label)
-    peak = jnp.maximum(first[2].max(1), label)
+    peak = jnp.maximum(first[2].max(0), label)
     too_far = peak - label > _REACH
     shift = jnp.where(too_far, peak, label)
     weights, sums, _ = sweep(shift, (too_far.astype(jnp.int32), first))
-    return Numerators(weights, sums.sum(1), label - shift, peak - shift)
+    return Numerators(weights, sums.sum(0), label - shift, peak - shift)
 
 
 @triton.jit
@@ -88,8 +88,9 @@ def softmax_numerators(
     found = tl.exp2((values - tl.load(shifts + row)) * _LOG2_E)
     found = tl.where(tokens == tl.load(labels + row), 0.0, found)
     tl.store(weights + at, found, exists)
-    tl.store(sums + program, tl.sum(found))
-    tl.store(peaks + program, tl.max(values))
+    own = program % stretches * (tl.num_programs(0) // stretches) + row
+    tl.store(sums + own, tl.sum(found))
+    tl.store(peaks + own, tl.max(values))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -115,7 +116,7 @@ def _sweep(logits: Array, labels: Array, dtype: DTypeLike, shift: Array, redo: A
 
 
 def _results(rows: int, vocabulary: int, stretches: int, dtype: DTypeLike) -> list[Any]:
-    per_stretch = jax.ShapeDtypeStruct((rows, stretches), _F32)
+    per_stretch = jax.ShapeDtypeStruct((stretches, rows), _F32)
     return [jax.ShapeDtypeStruct((rows, vocabulary), dtype), per_stretch, per_stretch]
 
 
@@ -132,6 +133,7 @@ def head_numerators_tile(
     ROWS: tl.constexpr,
     VOCABULARY: tl.constexpr,
     WIDTH: tl.constexpr,
+    EACH: tl.constexpr,
     T: tl.tuple,
 ) -> None:
     # Rows past the end repeat the last, and write what it writes.
@@ -139,18 +141,24 @@ def head_numerators_tile(
     if wanted is not None:  # noqa: SIM102 (the first is decided as it compiles)
         if tl.max(tl.load(wanted + rows)) == 0:
             return
-    tokens = tl.program_id(1) * T.tokens + tl.arange(0, T.tokens)[None, :]
-    logits, exists = tl.zeros((T.rows, T.tokens), tl.float32), tokens < VOCABULARY
-    for first in range(0, WIDTH, T.depth):
-        summed = first + tl.arange(0, T.depth)
-        own = tl.load(hidden + rows[:, None] * WIDTH + summed[None, :])
-        logits = tl.dot(own, tl.load(head + tokens * WIDTH + summed[:, None], exists, 0.0), logits)
-    logits = tl.where(exists & (tokens != tl.load(labels + rows)[:, None]), logits, -float("inf"))
-    at = rows * tl.cdiv(VOCABULARY, T.tokens) + tl.program_id(1)
-    tl.store(peaks + at, tl.max(logits, 1))  # first, since registers cannot hold both tiles
-    found = tl.exp2(logits * _LOG2_E - (tl.load(shifts + rows) * _LOG2_E)[:, None])
-    tl.store(sums + at, tl.sum(found, 1))
-    tl.store(weights + rows[:, None].to(tl.int64) * VOCABULARY + tokens, found, exists)
+    for turn in range(EACH):
+        stretch = tl.minimum(tl.program_id(1) * EACH + turn, (VOCABULARY - 1) // T.tokens)
+        tokens = stretch * T.tokens + tl.arange(0, T.tokens)[None, :]
+        logits, exists = tl.zeros((T.rows, T.tokens), tl.float32), tokens < VOCABULARY
+        for first in range(0, WIDTH, T.depth):
+            summed = first + tl.arange(0, T.depth)
+            own = tl.load(hidden + rows[:, None] * WIDTH + summed[None, :])
+            logits = tl.dot(
+                own, tl.load(head + tokens * WIDTH + summed[:, None], exists, 0.0), logits
+            )
+        logits = tl.where(
+            exists & (tokens != tl.load(labels + rows)[:, None]), logits, -float("inf")
+        )
+        at = stretch * ROWS + rows
+        tl.store(peaks + at, tl.max(logits, 1))  # first, since registers cannot hold both tiles
+        found = tl.exp2(logits * _LOG2_E - (tl.load(shifts + rows) * _LOG2_E)[:, None])
+        tl.store(sums + at, tl.sum(found, 1))
+        tl.store(weights + rows[:, None].to(tl.int64) * VOCABULARY + tokens, found, exists)
 
 
 @jax.jit
@@ -161,9 +169,10 @@ def _multiply_and_sweep(
     rows, (vocabulary, width) = len(hidden), head.shape
     stretches = -(-vocabulary // _TILE.tokens)
     wanted, outputs = redo or (None, _results(rows, vocabulary, stretches, hidden.dtype))
+    each = -(-stretches // 4) if redo else 1  # few rows are done again, so few programs look
     return triton_call.launch(
         head_numerators_tile,
-        (-(-rows // _TILE.rows), stretches),
+        (-(-rows // _TILE.rows), -(-stretches // each)),
         [hidden, head, labels, shift, wanted],
         outputs,
         warps=8,
@@ -172,5 +181,6 @@ def _multiply_and_sweep(
         ROWS=rows,
         VOCABULARY=vocabulary,
         WIDTH=width,
+        EACH=each,
         T=_TILE,
     )

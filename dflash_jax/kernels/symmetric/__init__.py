@@ -23,7 +23,27 @@ def fills_tiles(x: Float[Array, "n rows columns"], columns: int) -> bool:
     return x.dtype.itemsize == 2 and size >= LEAST_SIZE and not (size % columns or depth % DEPTH)
 
 
-def lower_corners(size: int, rows: int, columns: int) -> Int[np.ndarray, "tiles 2"]:
-    """The first row and column of each tile that does not lie wholly above the diagonal."""
-    corners = [(top, left) for top in range(0, size, rows) for left in range(0, top + 1, columns)]
+def lower_corners(size: int, side: int) -> Int[np.ndarray, "tiles 2"]:
+    """The first row and column of each square on or below the diagonal."""
+    corners = [(top, left) for top in range(0, size, side) for left in range(0, top + 1, side)]
     return np.array(corners, np.int32)
+
+
+def square_pairs(size: int, side: int, adjacent: bool) -> Int[np.ndarray, "tiles 4"]:
+    """Tiles of two squares in one row: its top, their left edges, and how many of them to keep.
+
+    Of each square and its mirror image one is kept. Every other row of the triangle has an odd
+    number, so such rows pair up and one passes a square to the other, unless a tile's squares must
+    be `adjacent`.
+    """
+    rows = [list(range(row + 1)) for row in range(size // side)]
+    for row in () if adjacent else range(2, len(rows), 4):
+        rows[row].remove(row - 2)
+        rows[row - 2].append(row)
+    tiles = []
+    for row, columns in enumerate(rows):
+        for n in range(0, len(columns), 2):
+            kept = columns[n : n + 2]
+            first, second = kept if len(kept) == 2 else (kept[0], kept[0] + 1)
+            tiles.append((row * side, first * side, second * side, len(kept)))
+    return np.array(tiles, np.int32)

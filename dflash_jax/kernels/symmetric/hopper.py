@@ -21,11 +21,11 @@ from dflash_jax.kernels.symmetric import (
     Quadratic,
     fills_tiles,
     is_tall,
-    lower_corners,
     reference,
+    square_pairs,
 )
 
-_COLUMNS, _STAGES = 256, 4
+_SIDE, _COLUMNS, _STAGES = 128, 256, 4
 _LOADER_REGISTERS, _COMPUTE_REGISTERS = 40, 232
 
 
@@ -40,8 +40,13 @@ class _Scratch(NamedTuple):
 class _Tile(NamedTuple):
     matrix: Array
     top: Array
-    left: Array
+    lefts: tuple[Array, Array]  # of its two halves
+    kept: Array  # 1 if the second half only fills the tile
     loaded: Array  # the stages that this program has filled before
+
+    def column(self, offset: Any) -> Array:
+        first, second = self.lefts
+        return jnp.where(offset < _SIDE, first, second - _SIDE) + offset
 
 
 def _kernel(
@@ -58,21 +63,25 @@ def _kernel(
         @pl.loop(0, div(x_ref.shape[0] * each - 1 - program, programs) + 1)
         def _(turn: Array) -> None:
             number = program + turn * programs
-            top, left = (corners[rem(number, each), axis] for axis in (0, 1))
-            work(_Tile(div(number, each), top, left, turn * loads))
+            top, first, second, kept = (corners[rem(number, each), n] for n in range(4))
+            work(_Tile(div(number, each), top, (first, second), kept, turn * loads))
 
     def load(tile: _Tile) -> None:
         @pl.loop(0, loads)
         def _(step: Array) -> None:
             stage = rem(tile.loaded + step, _STAGES)
-            start = jnp.where(step < steps, step * DEPTH, tile.left + (step - steps) * DEPTH)
+            start = jnp.where(step < steps, step * DEPTH, tile.column((step - steps) * DEPTH))
             inner, in_use = pl.ds(start, DEPTH), tile.loaded + step >= _STAGES
             pl.when(in_use)(functools.partial(plgpu.barrier_wait, shared.free.at[stage]))
-            for ref, outer, place in (
-                (x_ref, pl.ds(tile.top, ROWS), shared.x.at[stage, 0]),
-                (x_ref, pl.ds(tile.top + ROWS, ROWS), shared.x.at[stage, 1]),
-                (y_ref, pl.ds(tile.left, _COLUMNS), shared.y.at[stage]),
-            ):
+            x, y = shared.x.at[stage], shared.y.at[stage]
+            parts = [(x_ref, pl.ds(tile.top + n * ROWS, ROWS), x.at[n]) for n in range(2)]
+            if tall:  # half of such a tile is not contiguous in shared memory
+                parts.append((y_ref, pl.ds(tile.lefts[0], _COLUMNS), y))
+            else:
+                halves = (y.at[pl.ds(n * _SIDE, _SIDE)] for n in range(2))
+                lefts = (pl.ds(left, _SIDE) for left in tile.lefts)
+                parts += zip((y_ref, y_ref), lefts, halves, strict=True)
+            for ref, outer, place in parts:
                 index = (inner, outer) if tall else (outer, inner)
                 plgpu.copy_gmem_to_smem(ref.at[tile.matrix, *index], place, shared.full.at[stage])
 
@@ -97,13 +106,15 @@ def _kernel(
     def compute(tile: _Tile) -> None:
         total = pl.run_scoped(functools.partial(multiply, tile), mosaic.accumulator(_COLUMNS))
         release(tile, steps - 1)
-        staging, is_below = shared.out.at[warpgroup], tile.left + _COLUMNS <= tile.top
+        staging, out = shared.out.at[warpgroup], out_ref.at[tile.matrix]
         for step, start in enumerate(range(0, _COLUMNS, ROWS), steps):
             square = total[:, start : start + ROWS]
-            corner = tile.top + warpgroup * ROWS, tile.left + start
+            corner = tile.top + warpgroup * ROWS, tile.column(start)
             if quadratic:
                 square = _with_lower_terms(square, take(tile, step)[0], corner, quadratic)
-            _store(square.astype(out_ref.dtype), staging, out_ref.at[tile.matrix], corner, is_below)
+            half = start // _SIDE
+            copies = jnp.where(half < tile.kept, 1 + (tile.lefts[half] != tile.top), 0)
+            _store(square.astype(out.dtype), staging, out, corner, copies)
             if quadratic:
                 release(tile, step)
 
@@ -132,15 +143,16 @@ def _with_lower_terms(
 
 
 def _store(
-    square: Float[Array, "64 64"], staging: Ref, out: Ref, corner: tuple[Any, Any], mirror: Array
+    square: Float[Array, "64 64"], staging: Ref, out: Ref, corner: tuple[Any, Any], copies: Array
 ) -> None:
+    """None, the square, or with 2 its mirror image too."""
     rows, columns = (pl.ds(first, ROWS) for first in corner)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     staging[0] = square
     transposed(staging.at[1])[...] = plgpu.layout_cast(square, plgpu.Layout.WGMMA_TRANSPOSED)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(staging.at[0], out.at[rows, columns])
-    pl.when(mirror)(lambda: plgpu.copy_smem_to_gmem(staging.at[1], out.at[columns, rows]))
+    pl.when(copies > 0)(lambda: plgpu.copy_smem_to_gmem(staging.at[0], out.at[rows, columns]))
+    pl.when(copies > 1)(lambda: plgpu.copy_smem_to_gmem(staging.at[1], out.at[columns, rows]))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -151,11 +163,11 @@ def symmetric_product(x: Array, y: Array, quadratic: Quadratic | None = None) ->
     scratch = _Scratch(
         x=mosaic.operand((_STAGES, 2, ROWS, DEPTH), x.dtype),  # square, so it suits tall ones too
         y=mosaic.operand((_STAGES, *y_tile), x.dtype),
-        full=mosaic.barriers(_STAGES, arrivals=3),
+        full=mosaic.barriers(_STAGES, arrivals=3 if is_tall(x) else 4),
         free=mosaic.barriers(_STAGES, arrivals=2),
         out=mosaic.operand((2, 2, ROWS, ROWS), x.dtype),
     )
-    corners = lower_corners(size, 2 * ROWS, _COLUMNS)
+    corners = square_pairs(size, _SIDE, adjacent=is_tall(x))
     out = jax.ShapeDtypeStruct((len(x), size, size), x.dtype)
     programs = min(len(x) * len(corners), current_card().cores)
     kernel = functools.partial(_kernel, quadratic, programs)

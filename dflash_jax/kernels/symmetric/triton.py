@@ -60,7 +60,7 @@ def symmetric_product(x: Array, y: Array, quadratic: Quadratic | None = None) ->
     if not fills_tiles(x, _TILE):
         return reference.symmetric_product(x, y, quadratic)
     (size, length), (a, b, c) = sorted(x.shape[1:]), quadratic or (None,) * 3
-    corners = lower_corners(size, _TILE, _TILE)
+    corners = lower_corners(size, _TILE)
     [out] = triton_call.launch(
         symmetric_tile,
         (len(corners), len(x)),
