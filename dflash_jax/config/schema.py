@@ -177,6 +177,7 @@ class OptimConfig(_Section, frozen=True):
     lr: Unset[Positive] = _key(
         None, "Peak learning rate. Default: 0.0006 for adamw, 0.068/sqrt(hidden size) for muon."
     )
+    lr_factor: Positive = _key(1.0, "A factor on that default. It has no effect with optim.lr.")
     schedule: Choice[Literal["cosine", "linear", "wsd"]] = _key(
         "linear", "How the rate falls after the warm-up; wsd holds it until the last fifth."
     )

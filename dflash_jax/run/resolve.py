@@ -205,7 +205,7 @@ def _objective(asked: LossConfig, spec: DrafterSpec, target: TargetInfo) -> Obje
 def _peak_rate(asked: OptimConfig, spec: DrafterSpec) -> float:
     """Muon's formula runs through our best at width 512, 3e-3, and speculators' 1e-3 at 4,096."""
     usual = 6e-4 if asked.name == "adamw" else float(f"{0.068 / math.sqrt(spec.hidden_size):.2g}")
-    return asked.lr or usual
+    return asked.lr or asked.lr_factor * usual
 
 
 def default_packs(plan: StepPlan, devices: int) -> int:
