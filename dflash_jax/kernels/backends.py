@@ -49,6 +49,7 @@ def load_kernels(name: str) -> Kernels:
         norm_rotate=norm.norm_rotate,
         numerators=loss.numerators,
         head_numerators=loss.head_numerators,
+        fuses_head=loss.fuses_head,
         quantize=fp8.quantize,
         quantize_results=fp8.quantize_results,
         symmetric_product=symmetric.symmetric_product,

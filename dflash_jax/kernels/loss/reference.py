@@ -39,6 +39,11 @@ def head_numerators(
     return numerators(einsum("rh,vh->rv", hidden, head), labels, hidden.dtype)
 
 
+def fuses_head(hidden: Float[Array, "rows H"]) -> bool:
+    """Whether `head_numerators` writes no logits for these states."""
+    return False
+
+
 def label_logits(
     logits: Float[Array, "rows V"], labels: Int[Array, " rows"]
 ) -> Float[Array, " rows"]:

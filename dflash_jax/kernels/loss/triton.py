@@ -47,11 +47,15 @@ def numerators(
 def head_numerators(
     hidden: Float[Array, "rows H"], head: Float[Array, "V H"], labels: Int[Array, " rows"]
 ) -> Numerators:
-    width = hidden.shape[1]
-    if width > _NARROW or width % _TILE.depth or hidden.dtype != jnp.bfloat16:
+    if not fuses_head(hidden):
         return numerators(einsum("rh,vh->rv", hidden, head), labels, hidden.dtype)
     label = (hidden.astype(_F32) * head[labels]).sum(1)
     return _shifted_by_label(functools.partial(_multiply_and_sweep, hidden, head, labels), label)
+
+
+def fuses_head(hidden: Float[Array, "rows H"]) -> bool:
+    width = hidden.shape[1]
+    return width <= _NARROW and not width % _TILE.depth and hidden.dtype == jnp.bfloat16
 
 
 def _shifted_by_label(sweep: Callable[..., Any], label: Float[Array, " rows"]) -> Numerators:
