@@ -4,7 +4,7 @@
     .venv-312/bin/python scripts/compile_for_cards.py qwen3-8b [a100 l40 ...] [--precision fp8]
 
 Prints a JSON line for each set-up. It fails if a kernel needs more shared memory than the card has,
-or if the step has a collective that some allowed NCCL lacks.
+if the step has a collective that some allowed NCCL lacks, or if XLA has no product in fp8 for it.
 """
 
 import argparse
@@ -75,6 +75,7 @@ def devices_of(card: SetUp) -> list[Any]:
     fields = " ".join(f"{key}: {value}" for key, value in figures.items())
     described = (
         f'gpu_device_info {{ {fields} }} platform_name: "CUDA" '
+        "runtime_version { major: 13 } "  # or XLA would turn products in fp8 into bf16
         f'dnn_version_info {{ major: 9 minor: 10 }} device_description_str: "{card.name}"'
     )
     shape = f"{card.hosts}x1x{card.gpus}"
@@ -95,7 +96,10 @@ def compile_on(card: SetUp, workload: Workload, precision: str) -> dict[str, Any
     with compiling_for(Card(card.capability, card.cores, 1024 * card.shared_kib)):
         step = compile_step(plan, mesh, plan.dtype)
     kinds = "|".join([*COLLECTIVES, "all-to-all", "collective-broadcast", "send", "recv"])
-    found = collections.Counter(re.findall(rf" ({kinds})(?:-start)?\(", step.as_text() or ""))
+    program = step.as_text() or ""
+    if precision == "fp8" and "matmul$f8" not in program:
+        raise UserError("its products are not in fp8")
+    found = collections.Counter(re.findall(rf" ({kinds})(?:-start)?\(", program))
     if found.keys() != COLLECTIVES:
         raise UserError(f"its collectives are {sorted(found)}, not {sorted(COLLECTIVES)}")
     seconds = round(time.monotonic() - began)
