@@ -4,8 +4,9 @@
     python scripts/search_recipes.py scripts/search.yaml target.model=MODEL data.path=chats.jsonl
 
 The file has `seconds` of training, `packs` of data, `common` settings, and `trials` of settings
-over those. A trial may scale the first two with `time` and `data`. The rate follows the clock,
-and the features stay on the GPU. Prints a JSON line for each trial.
+over those. A trial may scale the first two with `time` and `data`, and start from
+`drafter.init_from`. The rate follows the clock, and the features stay on the GPU. Prints a JSON
+line for each trial.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from dflash_jax.config.schema import Config
 from dflash_jax.config.sources import gather
 from dflash_jax.data.survey import assumed_survey
 from dflash_jax.evaluation.evaluator import Evaluator
+from dflash_jax.evaluation.fit import read_drafter_for
 from dflash_jax.evaluation.replay import Replay
 from dflash_jax.run.cluster import Cluster
 from dflash_jax.run.devices import place
@@ -87,10 +89,12 @@ class Search:
         # Compiling needs no data, if the mask token is given and the softmax is sampled.
         tokens = info.lengths(config.data).pack_tokens
         survey = assumed_survey(packs * tokens, 64, config.data, tokens, info.config.vocab_size)
-        self.runs = {
-            name: resolve(trial, info, placement.hardware._replace(devices=1), None, survey.counts)
-            for name, trial in trials.items()
-        }
+        paths = {trial.drafter.init_from for trial in trials.values()} - {None}
+        self.starts = {path: read_drafter_for(path, info) for path in paths}
+        hardware, self.runs = placement.hardware._replace(devices=1), {}
+        for name, trial in trials.items():
+            start = self.starts.get(trial.drafter.init_from)
+            self.runs[name] = resolve(trial, info, hardware, start and start.spec, survey.counts)
         first = next(iter(self.runs.values()))
         with concurrent.futures.ThreadPoolExecutor(6) as pool:
             by_plan = {run.plan: run for run in self.runs.values()}
@@ -121,7 +125,10 @@ class Search:
         return Batch(to_jax(self.source.whole(pack), self.device), *fields, None)
 
     def fresh(self, run: ResolvedRun) -> state.State:
-        masters = state.random_masters(run.plan.spec, run.config.train.seed, self.mesh)
+        if start := self.starts.get(run.config.drafter.init_from):
+            masters = state.place_masters(start.weights, self.mesh)
+        else:
+            masters = state.random_masters(run.plan.spec, run.config.train.seed, self.mesh)
         return state.new_state(run.plan, self.mesh, masters)
 
     def train(self, run: ResolvedRun, seconds: float, packs: int) -> tuple[state.State, int]:
@@ -145,7 +152,8 @@ class Search:
         return carried, step + 1
 
     def trial(self, run: ResolvedRun, seconds: float, packs: int) -> dict[str, Any]:
-        spec, (trained, steps) = run.plan.spec, self.train(run, seconds, packs)
+        spec = run.plan.spec
+        trained, steps = self.train(run, seconds, packs) if seconds else (self.fresh(run), 0)
         arrays = jax.tree.map(lambda x: x.addressable_data(0), (trained.weights, self.matrices))
         source = self.source.only(spec.target_layers)
         length = self.programs[run.plan][1].measure(*arrays, self.replay, source).length

@@ -135,6 +135,17 @@ def test_it_learns_on_a_gpu_and_reaches_its_peak_memory_at_once(
     assert peaks[-1] <= 1.02 * peaks[3]
 
 
+def test_a_factor_scales_the_default_rate_once_and_no_given_one(tiny, tmp_path):
+    def recipe(out, *settings):
+        words = "train", *arguments(tiny, tmp_path / out), "optim.name=adamw"
+        return invoke(*words, "optim.lr_factor=0.25", *settings).stdout
+
+    assert "adamw at 0.00015," in recipe("scaled")
+    resumed = recipe("scaled", "train.steps=5")
+    assert "resuming at step 4" in resumed and "adamw at 0.00015," in resumed
+    assert "adamw at 0.002," in recipe("given", "optim.lr=0.002")
+
+
 def test_adapt_goes_on_from_a_drafter_and_needs_one(tiny, tmp_path):
     train(tiny, tmp_path / "old")
     words = "train", "adapt", *arguments(tiny, tmp_path / "new")
