@@ -25,9 +25,12 @@ _SPLITS_HEADER += "training".rjust(19)
 
 def keys_help() -> str:
     lines = ["\b", "Settings, as KEY=VALUE or in the CONFIG file:"]  # \b stops click's reflowing
-    for key, default, _, meaning in described_keys():
-        text = f"{key:<25}{meaning} [default: {default}]".replace("default: required", "required")
-        lines += textwrap.wrap(text, 98, subsequent_indent=" " * 25, break_on_hyphens=False)
+    keys = list(described_keys())
+    width = 2 + max(len(key) for key, *_ in keys)
+    for key, default, _, meaning in keys:
+        text = f"{key:<{width}}{meaning} [default: {default}]"
+        text = text.replace("default: required", "required")
+        lines += textwrap.wrap(text, 98, subsequent_indent=" " * width, break_on_hyphens=False)
     return "\n".join(lines)
 
 

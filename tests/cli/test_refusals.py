@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from dflash_jax.cli.tables import keys_help
+from dflash_jax.config.keys import described_keys
 from tests import tiny_models
 from tests.commands import arguments, refusal
 
@@ -65,3 +67,8 @@ def test_help_and_typos_import_neither_jax_nor_torch(module, word):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported and not imported & {"jax", "torch"}
     assert "--drafter-gpus" in result.stdout if word == "--help" else result.returncode == 1
+
+
+def test_help_sets_every_key_apart_from_its_meaning():
+    starts = {line.split("  ")[0] for line in keys_help().splitlines()}
+    assert starts >= {key for key, *_ in described_keys()}
