@@ -1,7 +1,12 @@
 """The exceptions that the command line reports without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+FREE_THE_GPU = "End any other program that `nvidia-smi` shows on the GPU."
+# The last three are how cuBLAS and cuDNN fail to start on a full card.
+_NO_MEMORY = "(?i)out of memory|ALLOC_FAILED|Failed to initialize BLAS|CUDNN_STATUS_INTERNAL_ERROR"
 
 
 class UserError(ValueError):
@@ -21,6 +26,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     options = list(choices)
     near = difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.6)
     return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(options)}."
+
+
+def lacks_memory(error: BaseException) -> bool:
+    """Whether a library's error comes of a full device, and so says nothing about the input."""
+    return bool(re.search(_NO_MEMORY, str(error)))
 
 
 def first_line(error: BaseException) -> str:

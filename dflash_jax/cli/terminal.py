@@ -19,7 +19,7 @@ from rich.text import Text
 
 from dflash_jax import frontend
 from dflash_jax.cli.bytecode import keep_bytecode
-from dflash_jax.errors import Terminated, UserError, first_line
+from dflash_jax.errors import FREE_THE_GPU, Terminated, UserError, first_line, lacks_memory
 from dflash_jax.frontend import Advance, Frontend
 from dflash_jax.logs import logging_to, printable, public_logger
 from dflash_jax.run.cluster import Cluster
@@ -42,6 +42,14 @@ def running(logs_to_stderr: bool = False) -> Iterator[None]:
     except KeyboardInterrupt as interrupt:
         number = signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT
         raise typer.Exit(128 + number) from None
+    except RuntimeError as error:
+        if not lacks_memory(error):
+            raise
+        _print_error(
+            f"Out of memory: {first_line(error).rstrip('.')}. {FREE_THE_GPU} Or lower "
+            "generate.concurrency, or raise target.gpus_per_replica."
+        )
+        raise typer.Exit(1) from None
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO
 
 from dflash_jax import frontend
-from dflash_jax.errors import Stalled, UserError
+from dflash_jax.errors import FREE_THE_GPU, Stalled, UserError, lacks_memory
 from dflash_jax.logs import log, logging_to
 from dflash_jax.run.cluster import Cluster
 from dflash_jax.run.folder import RunFolder
@@ -42,10 +42,10 @@ def recording_failure(file: IO[str]) -> Iterator[None]:
     except Exception as error:
         log.exception("the run failed")
         dump_stacks(file)
-        if "out of memory" in str(error).lower():
+        if lacks_memory(error):
             raise UserError(
                 "Out of memory. Lower train.anchors, data.pack_tokens or train.packs_per_step, set "
                 "train.remat=true, or give the target and the drafter separate GPUs. `dflash-jax "
-                "plan` shows what a run needs."
+                f"plan` shows what a run needs. {FREE_THE_GPU}"
             ) from None
         raise

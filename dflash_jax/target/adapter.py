@@ -14,7 +14,7 @@ import safetensors
 import torch
 import transformers
 
-from dflash_jax.errors import UserError, first_line
+from dflash_jax.errors import UserError, first_line, lacks_memory
 from dflash_jax.files import read_json
 
 CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -108,9 +108,9 @@ def merged(model: Any, adapter: Adapter) -> Any:
             if strays := [*report.unexpected_keys, *report.missing_keys]:
                 raise ValueError(f"{len(strays)} tensors do not match, such as {strays[0]}")
             return tuned.merge_and_unload(safe_merge=True)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # peft raises many kinds
+        if lacks_memory(error):
+            raise
         detail = " ".join(str(error).split())[:240].rstrip(".")
         raise UserError(
             f"Cannot merge the adapter {adapter.folder} into {adapter.base}: {detail}. Merge it "

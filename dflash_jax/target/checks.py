@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dflash_jax.errors import UserError, first_line
+from dflash_jax.errors import UserError, first_line, lacks_memory
 from dflash_jax.logs import log
 from dflash_jax.target import routing
 from dflash_jax.target.attention import CannotPack
@@ -165,9 +165,9 @@ def _choose_extractor(
         return packed
     try:
         probe.check_packed(graphed := Graphed(target, taps, size, packed.windows), size)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # the compiler raises many kinds
+        if lacks_memory(error):
+            raise
         problem = f"cannot compile the target: {first_line(error)}"
         if compiled:
             raise UserError(f"{problem}. Set target.compile=false.") from None

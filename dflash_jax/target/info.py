@@ -13,7 +13,7 @@ import transformers
 
 from dflash_jax.config.schema import NO_TEMPLATE, DataConfig, TargetConfig
 from dflash_jax.data.encoder import Encoder
-from dflash_jax.errors import UserError, first_line
+from dflash_jax.errors import UserError, first_line, lacks_memory
 from dflash_jax.logs import log
 from dflash_jax.target import adapter as adapters
 from dflash_jax.target.templates import chat_template
@@ -160,7 +160,7 @@ class TargetInfo:
         except (UserError, OSError):
             raise
         except Exception as error:
-            if "out of memory" in str(error).lower():
+            if lacks_memory(error):
                 raise
             raise UserError(
                 f"Cannot handle {self.name}, a model of type {self.model_type}: "

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dflash_jax.errors import UserError
+from dflash_jax.errors import UserError, lacks_memory
 from dflash_jax.logs import log
 from dflash_jax.target import delta, fp8
 from dflash_jax.target.adapter import merged, without_adapter
@@ -94,9 +94,9 @@ class Target:
                     output_loading_info=True,
                     **where,
                 )
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # transformers and the hub raise many kinds
+            if lacks_memory(error):
+                raise
             raise load_error(name, error) from None
         if missing := sorted(report["missing_keys"]):
             raise UserError(

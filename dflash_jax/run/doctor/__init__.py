@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 
 from dflash_jax.config.schema import Config
-from dflash_jax.errors import UserError, first_line
+from dflash_jax.errors import FREE_THE_GPU, UserError, first_line, lacks_memory
 from dflash_jax.logs import log
 from dflash_jax.run.cluster import Cluster
 from dflash_jax.run.doctor import installation
@@ -56,11 +56,16 @@ def _carry_out(check: Check) -> tuple[Finding, bool]:
     thread.start()
     thread.join(PATIENCE)
     found = outcome[0] if outcome else TimeoutError(f"no answer within {PATIENCE} s")
-    passed = isinstance(found, str)
     return Finding(
         name=check.name,
-        passed=passed,
+        passed=isinstance(found, str),
         detail=found if isinstance(found, str) else first_line(found),
-        fix=None if passed or isinstance(found, UserError) else check.fix,  # it names its own
+        fix=None if isinstance(found, str) else _fix_for(found, check),
         seconds=round(time.monotonic() - began, 1),
     ), not outcome
+
+
+def _fix_for(error: Exception, check: Check) -> str | None:
+    if isinstance(error, UserError):  # it names its own
+        return None
+    return f"{FREE_THE_GPU} If there is none: {check.fix}" if lacks_memory(error) else check.fix

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from dflash_jax.errors import first_line
+from dflash_jax.errors import first_line, lacks_memory
 from dflash_jax.logs import log
 from dflash_jax.target import checks, routing
 from dflash_jax.target.attention import CannotPack
@@ -58,9 +58,9 @@ def _continuous(target: Target, demand: Demand) -> ContinuousDecoder:
 def _can_graph(decoder: ContinuousDecoder) -> bool:
     try:
         decoder.steps.use_graphs()
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if lacks_memory(error):
+            raise
         log.warning(
             "answers: no CUDA graph can hold a step, so it is slower: %s", first_line(error)
         )
