@@ -12,7 +12,7 @@ from dflash_jax.config.stored import read_stored
 from dflash_jax.formats.engine import read_export
 from dflash_jax.formats.serving import serving_commands
 from dflash_jax.run.best import best_settings
-from tests.commands import SMALL, arguments, invoke
+from tests.commands import SMALL, arguments, invoke, train
 
 
 def chosen(hidden, given=None):
@@ -70,7 +70,9 @@ def test_all_engines_serve_it_and_a_later_release_resumes_it_unchanged(tiny, tmp
 def test_the_search_gives_each_trial_its_time_and_ranks_them(
     tiny, own, tmp_path, monkeypatch, capsys
 ):
+    train(tiny, old := tmp_path / "old", own | {"train.steps": 60, "drafter.mask_token_id": 200})
     trials = {"sound": {}, "no rate": {"optim.lr": 1e-9, "time": 0.5}}
+    trials["as it came"] = {"drafter.init_from": str(old), "time": 0}
     common = SMALL | {key: str(value) for key, value in own.items()}
     common |= {"target.model": str(tiny / "model"), "drafter.mask_token_id": 200}
     asked = {"seconds": 100, "packs": 1, "common": common | {"loss.vocabulary": "all"}}
@@ -81,6 +83,7 @@ def test_the_search_gives_each_trial_its_time_and_ranks_them(
     monkeypatch.setattr(script, "time", clock)
     monkeypatch.setattr("sys.argv", ["search_recipes.py", str(path)])
     script.main()
-    sound, idle = map(json.loads, capsys.readouterr().out.splitlines())
+    sound, idle, given = map(json.loads, capsys.readouterr().out.splitlines())
     assert (sound["steps"], idle["steps"]) == (100 + script.QUEUED, 50 + script.QUEUED)
     assert sound["tau"] > 2 and idle["tau"] < 1.2
+    assert given["steps"] == 0 and given["tau"] > 2
