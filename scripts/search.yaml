@@ -1,7 +1,7 @@
 # Trials for the `best` recipe on SmolLM2-135M-Instruct, as search_recipes.py takes them.
-# Time and data are an eighth and a sixth of those in a run of five minutes.
-seconds: 18
-packs: 230
+# Time and data are a ninth and an eighth of those in a run of five minutes.
+seconds: 15
+packs: 190
 common:
   data.eval_prompts: 512
   drafter.mask_token_id: 16
@@ -10,6 +10,7 @@ common:
   loss.vocabulary: sampled
   loss.terms: kl
 trials:
+  full attention: {drafter.window: null}
   start: {}
   ce: {loss.terms: ce}
   dflash2: {drafter.kind: dflash2}
@@ -17,15 +18,13 @@ trials:
   3 layers: {drafter.layers: 3}
   weight decay 0.1: {optim.weight_decay: 0.1}
   256 anchors: {train.anchors: 256}
-  twice the rate: {optim.lr_factor: 2}
   half the rate: {optim.lr_factor: 0.5}
   # With a share of 0.33 in a run of five minutes as the unit.
   writing share 0.5: {time: 0.68, data: 1.5}
-  full attention: {drafter.window: null}
   blocks of 10: {drafter.block_size: 10}
   another seed: {train.seed: 1}
-  weight decay 0.5: {optim.weight_decay: 0.5}
   lk: {loss.terms: lk}
+  twice the rate: {optim.lr_factor: 2}
   7 layers: {drafter.layers: 7, drafter.target_layers: [1, 8, 14, 20, 27]}
   1024 anchors: {train.anchors: 1024}
   writing share 0.2: {time: 1.25, data: 0.6}
