@@ -17,8 +17,10 @@ def best_settings(given: Settings, info: TargetInfo) -> Settings:
     found: Settings = {}
     # Each group yields to the keys before it, which it might contradict.
     groups: list[tuple[tuple[str, ...], Settings]] = [
-        (("drafter.init_from", "drafter.kind", "drafter.vocabulary"), _kind_and_loss(hidden)),
+        (("drafter.init_from", "drafter.vocabulary"), _kind(hidden)),
         (("drafter.init_from", "drafter.layer_types", "drafter.window"), _window(hidden)),
+        (("drafter.init_from", "loss.labels"), _loss(given)),
+        (("drafter.init_from",), _against_overfitting(hidden)),
         ((), {"loss.vocabulary": "sampled"}),
     ]
     for stronger, group in groups:
@@ -27,14 +29,9 @@ def best_settings(given: Settings, info: TargetInfo) -> Settings:
     return {key: value for key, value in found.items() if key not in given}
 
 
-def _kind_and_loss(hidden: int) -> Settings:
-    """DFlash 2 learns more from a step, but a small one's step takes a third longer.
-
-    Every engine that serves a plain drafter for a target serves DFlash 2 for it too.
-    """
-    if hidden >= _LARGE and not hidden % DFlash2.conv_group_size:
-        return {"drafter.kind": "dflash2"}
-    return {"loss.terms": {"kl": 1.0}}
+def _kind(hidden: int) -> Settings:
+    """Every engine that serves a plain drafter for a target serves DFlash 2 for it too."""
+    return {} if hidden % DFlash2.conv_group_size else {"drafter.kind": "dflash2"}
 
 
 def _window(hidden: int) -> Settings:
@@ -44,3 +41,18 @@ def _window(hidden: int) -> Settings:
     """
     window = min(max(2 ** round(math.log2(hidden / 2)), 256), 2048)
     return {"drafter.window": window, "drafter.causal": False}
+
+
+def _loss(given: Settings) -> Settings:
+    """DSpark's own loss already reads the teacher."""
+    return {} if given.get("drafter.kind") == "dspark" else {"loss.terms": {"kl": 1.0}}
+
+
+def _against_overfitting(hidden: int) -> Settings:
+    """By the clock, a small target's chats are trained on ten times or more, a large one's thrice.
+
+    The decay for large targets is speculators'.
+    """
+    if hidden >= _LARGE:
+        return {"optim.weight_decay": 0.1}
+    return {"optim.weight_decay": 0.2, "train.writing_share": 0.4}

@@ -26,21 +26,30 @@ def succeeds(*words):
     return result
 
 
-def test_the_window_and_the_kind_follow_the_targets_size():
+def test_its_choices_follow_the_targets_size():
     found = [chosen(hidden) for hidden in (32, 576, 2048, 2056, 4096, 16384)]
     assert [x["drafter.window"] for x in found] == [256, 256, 1024, 1024, 2048, 2048]
-    assert ["drafter.kind" in x for x in found] == [False, False, True, False, True, True]
+    assert ["drafter.kind" in x for x in found] == [True, True, True, False, True, True]
+    assert [x["optim.weight_decay"] for x in found] == [0.2, 0.2, 0.1, 0.1, 0.1, 0.1]
+    assert [x.get("train.writing_share") for x in found] == [0.4, 0.4, None, None, None, None]
+
+
+@pytest.mark.parametrize("given", [{"drafter.kind": "dflash"}, {"drafter.vocabulary": 99}])
+def test_a_plain_drafter_keeps_the_rest_of_the_recipe(given):
+    assert chosen(576, given) | {"drafter.kind": "dflash2"} == chosen(576)
 
 
 @pytest.mark.parametrize(
     ("given", "left_out"),
     [
         ({"train.best": False}, ""),
-        ({"drafter.init_from": "old"}, "drafter."),
+        ({"drafter.init_from": "old"}, ("drafter.", "optim.", "loss.terms")),
         ({"drafter.window": None}, ("drafter.window", "drafter.causal")),
         ({"drafter.layer_types": ["full"]}, "drafter.window"),
         ({"drafter.vocabulary": 99}, "drafter.kind"),
         ({"drafter.kind": "dspark"}, "loss.terms"),
+        ({"loss.labels": "target"}, "loss.terms"),
+        ({"train.writing_share": 0.55}, "train.writing_share"),
         ({"loss.vocabulary": "all"}, "loss.vocabulary"),
     ],
 )
