@@ -1,5 +1,5 @@
 # Trials for the `best` recipe on SmolLM2-135M-Instruct, as search_recipes.py takes them.
-# Time and data are a ninth and an eighth of those in a run of five minutes.
+# Time and data are a ninth and a seventh of those in a run of five minutes.
 seconds: 15
 packs: 190
 common:

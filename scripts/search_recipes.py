@@ -1,6 +1,6 @@
 """Train many drafters for one target at equal time, and compare them on its held-out prompts.
 
-    dflash-jax generate --target MODEL --rows 6500 --out chats.jsonl generate.max_new_tokens=512
+    dflash-jax generate --target MODEL --rows 4000 --out chats.jsonl generate.max_new_tokens=512
     python scripts/search_recipes.py scripts/search.yaml target.model=MODEL data.path=chats.jsonl
 
 The file has `seconds` of training, `packs` of data, `common` settings, and `trials` of settings

@@ -49,7 +49,7 @@ def _loss(given: Settings) -> Settings:
 
 
 def _against_overfitting(hidden: int) -> Settings:
-    """By the clock, a small target's chats are trained on ten times or more, a large one's thrice.
+    """By the clock, a small target's chats are trained on many times, a large one's about thrice.
 
     The decay for large targets is speculators'.
     """
