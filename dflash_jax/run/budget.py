@@ -41,12 +41,14 @@ _ON_A_CPU: list[tuple[tuple[str, ...], Settings]] = [
     (("train.writing_share",), {"train.writing_share": 0.55}),  # kept features make epochs cheap
 ]
 _EFFICIENCY = 0.5  # of a whole model, beside one product
+_NARROW = 512  # a hidden size below which attention and norms take ever more of the time
 _DECODING_COST = 2  # of a token that is written, beside one that is read
-_COMPILING = {True: 45.0, False: 10.0}  # seconds, by whether it is for a GPU
+_COMPILING = {True: 45.0, False: 20.0}  # seconds, by whether it is for a GPU
 _LOADING = 1e9  # weights a second
 _TOKENIZING = 2e5  # tokens a second on each core
 _PARSING = 1e4  # rows a second
 _EVALUATION_SHARE, _READING_SHARE, _CACHE_SHARE = 0.1, 0.1, 0.35  # of the time
+_MOST_WRITING = 0.6  # of the time that the fixed costs leave
 _LEAST_STEPS, _LEAST_WRITTEN = 30, 3000  # for anything useful; the second in tokens
 
 
@@ -82,6 +84,9 @@ def fit_to_clock(
 
     seconds = left - costs.fixed
     fit = Fit(settings=settings)
+    most_writing = max(round(_MOST_WRITING * seconds / left, 2), 0.01)
+    if writing > most_writing and "train.writing_share" not in asked:
+        fit.settings["train.writing_share"] = most_writing
     tokens = _EVALUATION_SHARE * seconds / costs.evaluated_token
     if "data.eval_tokens" not in asked:
         fit.settings["data.eval_tokens"] = int(np.clip(tokens / 8, 32, config.data.eval_tokens))
@@ -118,7 +123,8 @@ def _costs(
 ) -> _Costs:
     plan, _ = outline_step(config, info, placement.hardware, existing)
     dtype = config.target.dtype or default_dtype(placement.on_gpu)
-    speed = _EFFICIENCY * cluster.from_leader(product_speed(placement.first_gpus, dtype))
+    efficiency = _EFFICIENCY * min(info.config.hidden_size / _NARROW, 1)
+    speed = efficiency * cluster.from_leader(product_speed(placement.first_gpus, dtype))
     devices = placement.hardware.devices if placement.on_gpu else cluster.processes
     weights, multiplied = count_weights(info, info.depth)
     # A server is taken to be as fast as a replica.

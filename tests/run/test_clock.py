@@ -43,7 +43,7 @@ def time(monkeypatch, reuse_compiled_programs):
     module = types.SimpleNamespace(monotonic=lambda: time.now, perf_counter=lambda: time.now)
     for user in (clock, launch, pacing, request, writing, in_process, job, validation, trainer):
         monkeypatch.setattr(user, "time", module)
-    monkeypatch.setattr(budget, "product_speed", lambda gpus, dtype: 1e10)
+    monkeypatch.setattr(budget, "product_speed", lambda gpus, dtype: 16e10)
     monkeypatch.setattr("dflash_jax.planning.job._EXITING", 0.0)  # which takes no time here
     compile_step, decode = trainer.compile_step, Steps.decode
 
@@ -129,6 +129,27 @@ def test_on_a_cpu_the_defaults_shrink_and_data_is_sampled(tiny, tmp_path, time, 
     config = stored(tmp_path)
     assert (config["drafter"]["layers"], config["train"]["anchors"]) == (2, 8)
     assert config["data"]["max_rows"] < 60 and "to fit the time" in output
+
+
+def fitted(tiny, out, changes):
+    train(tiny, out, UNAIDED | changes | {"train.steps": 0})
+    return json.loads((out / "clock.json").read_text())
+
+
+def test_writing_leaves_a_short_run_the_time_to_compile(tiny, tmp_path, time):
+    short = fitted(tiny, tmp_path / "short", {"train.writing_share": None})
+    assert 10 < short["writing_seconds"] <= 0.6 * (60 - 20) + 0.3
+    asked = fitted(tiny, tmp_path / "asked", {"train.writing_share": 0.5})
+    assert asked["writing_seconds"] == pytest.approx(30)
+
+
+def test_a_narrow_target_is_not_taken_to_run_at_the_speed_of_a_large_product(
+    tiny, tmp_path, time, monkeypatch
+):
+    narrow = fitted(tiny, tmp_path / "narrow", {})["fit"]["eval_prompts"]
+    monkeypatch.setattr(budget, "_NARROW", 32)
+    wide = fitted(tiny, tmp_path / "wide", {})["fit"]["eval_prompts"]
+    assert wide / narrow == pytest.approx(512 / 32, rel=0.05)
 
 
 def test_prompts_are_answered_first_and_other_prompts_are_refused(tiny, talker, tmp_path):
