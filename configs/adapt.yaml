@@ -1,10 +1,12 @@
 # For a fine-tune of a model that already has a drafter.
-#   python -m dflash_jax.train adapt --target TUNED --data prompts.jsonl --out runs/tuned \
-#       drafter.init_from=DRAFTER
+#   dflash-jax train adapt --target TUNED --out runs/tuned --minutes 10 drafter.init_from=DRAFTER
 #
-# The default rate is for random weights, and would undo much of what the drafter knows.
+# The default rate is for random weights, and would undo some of what the drafter knows.
+# docs/recipes.md has the trials.
+loss:
+  terms: kl
+  vocabulary: sampled
 optim:
-  name: adamw
-  lr: 3e-4
+  lr_factor: 0.25
 train:
   epochs: 2

@@ -147,9 +147,13 @@ def test_a_factor_scales_the_default_rate_once_and_no_given_one(tiny, tmp_path):
 
 
 def test_adapt_goes_on_from_a_drafter_and_needs_one(tiny, tmp_path):
-    train(tiny, tmp_path / "old")
-    words = "train", "adapt", *arguments(tiny, tmp_path / "new")
+    def rate(result):
+        return float(re.search(r"muon at ([\d.e-]+),", result.stdout)[1])
+
+    same_loss = {"loss.terms": "kl", "loss.vocabulary": "sampled", "loss.weighting": "decay"}
+    usual = rate(train(tiny, tmp_path / "old", same_loss))
+    words = "train", "adapt", *arguments(tiny, tmp_path / "new", same_loss)
     assert "drafter.init_from=DRAFTER" in refusal(*words) and not (tmp_path / "new").exists()
-    assert "adamw at" in invoke(*words, f"drafter.init_from={tmp_path / 'old'}").stdout
+    assert rate(invoke(*words, f"drafter.init_from={tmp_path / 'old'}")) <= usual / 2
     assert metrics(tmp_path / "new")[0][1] < metrics(tmp_path / "old")[0][1]
     assert "resuming at step 4" in invoke(*words).stdout
