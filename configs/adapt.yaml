@@ -7,6 +7,6 @@ loss:
   terms: kl
   vocabulary: sampled
 optim:
-  lr_factor: 0.25
+  lr_factor: 0.1
 train:
   epochs: 2
