@@ -150,10 +150,12 @@ def test_adapt_goes_on_from_a_drafter_and_needs_one(tiny, tmp_path):
     def rate(result):
         return float(re.search(r"muon at ([\d.e-]+),", result.stdout)[1])
 
-    same_loss = {"loss.terms": "kl", "loss.vocabulary": "sampled", "loss.weighting": "decay"}
-    usual = rate(train(tiny, tmp_path / "old", same_loss))
-    words = "train", "adapt", *arguments(tiny, tmp_path / "new", same_loss)
+    decay = {"loss.weighting": "decay"}  # D-PACE's weights grow with skill
+    adapts_loss = {"loss.terms": "kl", "loss.vocabulary": "sampled"}
+    usual = rate(train(tiny, tmp_path / "old", adapts_loss | decay))
+    words = "train", "adapt", *arguments(tiny, tmp_path / "new", decay)
     assert "drafter.init_from=DRAFTER" in refusal(*words) and not (tmp_path / "new").exists()
-    assert rate(invoke(*words, f"drafter.init_from={tmp_path / 'old'}")) <= usual / 2
+    adapted = invoke(*words, f"drafter.init_from={tmp_path / 'old'}")
+    assert "recipe: kl with" in adapted.stdout and rate(adapted) == pytest.approx(usual / 10)
     assert metrics(tmp_path / "new")[0][1] < metrics(tmp_path / "old")[0][1]
     assert "resuming at step 4" in invoke(*words).stdout
