@@ -148,7 +148,11 @@ def block_loss(
     size = objective.scored(spec.vocab_size, len(features), len(at))
     if size < objective.vocabulary.size(spec.vocab_size):
         assert isinstance(head, jax.Array) and key is not None
-        vocabulary, rows = sample.draw_sample(key, objective.vocabulary, len(head), rows, size)
+        # A block's first slot counts the most, and is the surest of rare tokens.
+        likely = sample.row_weights(states[:, 0], head, spec.logit_transform)
+        if objective.distils(spec):
+            likely += sample.row_weights(final[labels.at[:, 0]], head, objective.teacher_transform)
+        vocabulary, rows = sample.draw_sample(key, objective.vocabulary, likely, rows, size)
         head = head[vocabulary.rows]
     teacher = None
     if objective.distils(spec):

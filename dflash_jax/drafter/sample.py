@@ -3,6 +3,10 @@
 It is priority sampling (Duffield, Lund and Thorup, 2007). A token of weight w draws the priority
 w / u, with u uniform, and the highest are kept. With t the highest that is not kept, a kept token
 counts max(1, t / w) times, which makes any sum over the sample unbiased.
+
+The gradient is still biased, since a token that is left out is not pushed down however likely the
+drafter finds it. So a token's weight is its probability in this pack, as the drafter and
+any teacher see it.
 """
 
 from typing import NamedTuple
@@ -12,10 +16,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from dflash_jax.drafter.subset import Subset
+from dflash_jax.kernels.loss.head import LogitTransform
+from dflash_jax.kernels.products import einsum
 
 OTHERS = 4096  # at least; places that the labels leave empty go to the others too
-# Tokenizers number common tokens first, so Zipf's law on the ids favours those that matter.
-_FLAT_START = 1000
+PROBES = 512  # at most, of the states that give the weights: each meets the whole head
+_EVEN_SHARE = 0.01  # of the weights, so that any token can be drawn
 
 
 class Sample(NamedTuple):
@@ -29,12 +35,20 @@ class Sample(NamedTuple):
         return self.among.tokens_at(self.rows[places])
 
 
+def row_weights(
+    states: Float[Array, "A H"], head: Float[Array, "V H"], transform: LogitTransform
+) -> Float[Array, " V"]:
+    """Each row's mean probability after some of these states."""
+    probes = jax.lax.stop_gradient(states[:: -(-len(states) // PROBES)])
+    logits = transform(einsum("rh,vh->rv", probes, head).astype(jnp.float32))
+    return jax.nn.softmax(logits).mean(0) + _EVEN_SHARE / len(head)
+
+
 def draw_sample(
-    key: Array, among: Subset, whole: int, labels: Int[Array, "*shape"], size: int
+    key: Array, among: Subset, weights: Float[Array, " V"], labels: Int[Array, "*shape"], size: int
 ) -> tuple[Sample, Int[Array, "*shape"]]:
-    """`size` of `whole` rows, with all `labels` among them. Also returns the labels' places."""
-    weights = 1 / (_FLAT_START + among.tokens_at(jnp.arange(whole)))
-    weights = weights.at[labels].set(jnp.inf)
+    """`size` rows, with all `labels` among them. Also returns the labels' places."""
+    whole, weights = len(weights), weights.at[labels].set(jnp.inf)
     priorities, rows = jax.lax.top_k(weights / (1 - jax.random.uniform(key, (whole,))), size + 1)
     rows, threshold = rows[:-1], priorities[-1]
     places = jnp.zeros(whole, jnp.int32).at[rows].set(jnp.arange(size))

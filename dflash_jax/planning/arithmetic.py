@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from dflash_jax.drafter.sample import PROBES
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.weights import is_hidden_matrix, weight_shapes
 from dflash_jax.training.muon import muon_flops
@@ -25,6 +26,8 @@ def pack_flops(plan: StepPlan, tokens: int, positions: np.ndarray) -> float:
     total = 4.0 * tokens * spec.feature_size * hidden
     rows, head = anchors * spec.drafted, hidden * plan.scored_tokens
     total += 4.0 * rows * head + plan.reads_teacher * 2.0 * min(rows, tokens) * head
+    if plan.scored_tokens < (whole := plan.objective.vocabulary.size(spec.vocab_size)):
+        total += 2.0 * (1 + plan.objective.distils(spec)) * min(anchors, PROBES) * hidden * whole
     for window in spec.windows:
         keys = np.minimum(positions, window or np.inf).mean() + spec.block_size
         total += 6.0 * slots * hidden * (2 * q_width + 2 * kv_width + 3 * spec.intermediate_size)

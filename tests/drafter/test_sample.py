@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 import torch
 
 from dflash_jax.drafter import sample
@@ -25,7 +26,7 @@ def test_labels_count_once_and_sums_are_unbiased():
     labels, values = jnp.array([[7, 19_000], [7, 3]]), np.random.default_rng(0).random(20_000)
 
     def total(key):
-        drawn, places = sample.draw_sample(key, Subset(), 20_000, labels, 200)
+        drawn, places = sample.draw_sample(key, Subset(), 1 / jnp.arange(1000, 21_000), labels, 200)
         counted = jnp.exp(drawn.offsets) * jnp.asarray(values)[drawn.rows]
         return counted.sum(), drawn.rows[places], drawn.offsets[places]
 
@@ -48,7 +49,10 @@ def loss_and_gradient(objective, spec=SPEC, kernels=None):
 @pytest.mark.parametrize("term", ["ce", "kl"])
 def test_one_sample_equals_float64(monkeypatch, kernels, term):
     monkeypatch.setattr(sample, "OTHERS", 10)
-    drawn, places = sample.draw_sample(KEYS[0], Subset(), 97, LABELS.tokens, 30)
+    probes = [STATES[:, 0], FEATURES[LABELS.at[:, 0], SPEC.feature_size :]][: 1 + (term == "kl")]
+    likely = scipy.special.softmax(np.array(probes, np.float64) @ HEAD.T, -1)
+    weights = jnp.array((likely.mean(1) + 0.01 / 97).sum(0))
+    drawn, places = sample.draw_sample(KEYS[0], Subset(), weights, LABELS.tokens, 30)
     rows, offsets, places = (torch.tensor(np.array(x)) for x in (*drawn[1:], places))
     assert offsets.max() > 1
 
@@ -74,9 +78,9 @@ def test_one_sample_equals_float64(monkeypatch, kernels, term):
     ids=lambda x: getattr(x, "name", ""),
 )
 def test_all_tokens_in_another_order_give_each_kind_its_exact_gradient(monkeypatch, variant, kept):
-    def everything(key, among, whole, labels, size):
-        rows = jax.random.permutation(key, whole)
-        return sample.Sample(among, rows, jnp.zeros(whole)), jnp.argsort(rows)[labels]
+    def everything(key, among, weights, labels, size):
+        rows = jax.random.permutation(key, len(weights))
+        return sample.Sample(among, rows, 0 * weights), jnp.argsort(rows)[labels]
 
     monkeypatch.setattr(sample, "OTHERS", 40)
     monkeypatch.setattr(sample, "draw_sample", everything)
@@ -99,6 +103,24 @@ def test_on_average_dpace_gets_the_whole_softmaxs_gradient(monkeypatch, variant)
     assert each[0].std() > 0
     assert_close(each[0].mean(), exact[0], 0.03)
     assert_close(each[1].mean(0), exact[1], 0.1)
+
+
+@pytest.mark.parametrize("term", ["ce", "kl"])
+def test_a_rare_token_that_the_drafter_wrongly_favours_is_always_pushed_down(monkeypatch, term):
+    monkeypatch.setattr(sample, "OTHERS", 5)
+    rare = max(set(range(97)) - set(np.ravel(LABELS.tokens).tolist()))
+    sure = 0.1 * STATES + 8 * HEAD[rare] / np.square(HEAD[rare]).sum()
+    assert jax.nn.softmax(sure @ HEAD.T)[..., rare].min() > 0.5
+    exact = jax.jit(loss_and_gradient(Objective(((term, 1.0),))))(sure, None)[1]
+    sampled = loss_and_gradient(Objective(((term, 1.0),), sampled=True))
+    each = jax.jit(jax.vmap(sampled, (None, 0)))(sure, KEYS[:20])[1]
+    np.testing.assert_allclose((each @ HEAD[rare]).sum((1, 2)), (exact @ HEAD[rare]).sum(), 0.1)
+
+
+def test_no_token_is_too_unlikely_to_be_drawn():
+    weights = sample.row_weights(1e4 * STATES[:, 0], jnp.array(HEAD), SPEC.logit_transform)
+    drawn, _ = sample.draw_sample(KEYS[0], Subset(), weights, LABELS.tokens, 60)
+    assert weights.min() > 0 and np.isfinite(drawn.offsets).all()
 
 
 def test_a_run_draws_the_same_samples_after_resuming(tiny, tmp_path, monkeypatch):
