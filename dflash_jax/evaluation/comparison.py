@@ -12,7 +12,7 @@ from dflash_jax.data.packs import Pack
 from dflash_jax.errors import UserError
 from dflash_jax.evaluation.acceptance import Acceptance
 from dflash_jax.evaluation.answers import cached_answers
-from dflash_jax.evaluation.evaluator import Evaluator, Matrices
+from dflash_jax.evaluation.evaluator import LEAST_ANCHORS, Evaluator, Matrices
 from dflash_jax.evaluation.fit import check_target_rows
 from dflash_jax.evaluation.replay import Replay
 from dflash_jax.evaluation.summary import AtTokens, Length, Summary
@@ -25,7 +25,6 @@ from dflash_jax.target.either import AnyTarget, eager_source
 from dflash_jax.target.features import FeatureSource
 from dflash_jax.target.handoff import to_jax
 
-_ANCHORS = 128  # drafted in one call
 _PACK_MULTIPLE = 512
 
 
@@ -102,7 +101,7 @@ def measure(
         kernels,
         device,
         tokens=size,
-        anchors=_ANCHORS,
+        anchors=LEAST_ANCHORS,
         dtype=dtype,
         target_dtype=dtype,
         budgets=budgets,

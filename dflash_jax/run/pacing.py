@@ -39,7 +39,7 @@ class Pacer:
         self.run = dataclasses.replace(run, steps=self._most)
         if clock.is_limited and not self.is_open:
             self.run = dataclasses.replace(run, steps=course[-1][0], course=tuple(course))
-        self._closing = closing_seconds(run.plan)
+        self.note_evaluation(0)
         self._pause = pause_seconds(run.plan)
         self._saves = checkpoints_within(run.plan, clock.limit)
         self._marks = collections.deque[tuple[float, int]](maxlen=4)  # times and steps
@@ -48,8 +48,12 @@ class Pacer:
         """`ends` are the times at which trial steps ended."""
         return len(ends) > 2 and ends[-1] - ends[0] > min(_TIMING_SHARE * self._clock.limit, 10)
 
+    def note_evaluation(self, seconds: float) -> None:
+        """The run ends with several more, and they take longer as the drafter gets more right."""
+        self._closing = closing_seconds(self.run.plan) + block_size_passes(self.run.plan) * seconds
+
     def decide(self, done: int, step_seconds: float, evaluation_seconds: float) -> None:
-        self._closing += block_size_passes(self.run.plan) * evaluation_seconds
+        self.note_evaluation(evaluation_seconds)
         pauses = (EVALUATIONS + 1) * evaluation_seconds + self._saves * self._pause
         fitting = self._cluster.from_leader(
             (self._clock.left - self._closing - pauses) / step_seconds

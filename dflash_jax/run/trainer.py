@@ -331,6 +331,7 @@ class Trainer:
         row = self.validation.metrics(self.state.weights) if self.validation else {}
         if row:
             self.metrics.write({"step": done, **row})
+            self.pacer.note_evaluation(row["eval_seconds"])
         if export:
             length = row.get("eval_accept_length", math.nan)
             self.checkpointer.export_if_best(

@@ -8,7 +8,7 @@ import jax
 
 from dflash_jax.drafter.weights import Weights
 from dflash_jax.evaluation.acceptance import Acceptance
-from dflash_jax.evaluation.evaluator import Evaluator, Matrices
+from dflash_jax.evaluation.evaluator import LEAST_ANCHORS, Evaluator, Matrices
 from dflash_jax.evaluation.replay import Replay
 from dflash_jax.run.resolve import ResolvedRun
 from dflash_jax.target.features import FeatureSource, HostFeatures
@@ -21,7 +21,7 @@ def compile_evaluator(run: ResolvedRun, device: Any) -> Evaluator:
         plan.kernels,
         device,
         tokens=plan.tokens,
-        anchors=plan.anchors,
+        anchors=max(plan.anchors, LEAST_ANCHORS),
         dtype=plan.dtype,
         target_dtype=run.feature_dtype,
         budgets=run.tree_budgets,

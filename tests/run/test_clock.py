@@ -109,6 +109,21 @@ def test_a_change_of_pace_stretches_the_schedule_without_a_jump(tiny, tmp_path, 
     assert len(metrics(tmp_path, "eval_accept_length")) >= 10
 
 
+def test_the_end_leaves_room_for_evaluations_that_have_grown(tiny, tmp_path, time, monkeypatch):
+    measure = validation.Validation.measure
+
+    def slow_once_trained(*given):
+        time.advance(2.0 * (time.now > 5))
+        return measure(*given)
+
+    monkeypatch.setattr(validation.Validation, "measure", slow_once_trained)
+    monkeypatch.setattr(pacing, "block_size_passes", lambda plan: 6)
+    monkeypatch.setattr(trainer.Trainer, "_estimate_gain", lambda *_: time.advance(6 * 2.0))
+    time.step_seconds = lambda now: 0.5
+    train(tiny, tmp_path, TIMED)
+    assert 54 <= time.now <= 66
+
+
 def test_steps_beside_minutes_are_the_most_and_more_minutes_go_on(tiny, tmp_path, time):
     train(tiny, tmp_path, TIMED | {"train.steps": 12})
     assert metrics(tmp_path)[-1][0] == 12 and time.now < 25
