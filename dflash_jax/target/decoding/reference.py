@@ -1,5 +1,6 @@
-"""The decoder's operations in plain torch, a row at a time. A CPU runs these."""
+"""The decoder's operations in plain torch. A CPU runs these."""
 
+import collections
 from collections.abc import Iterator
 
 import torch
@@ -28,30 +29,52 @@ def attend(
     layout: Layout,
     options: AttentionOptions,
 ) -> Float[Tensor, "T N E"]:
-    """The pass's own keys and values are in the cache already."""
+    """The pass's own keys and values are in the cache already. Runs of one shape go together."""
+    alike = collections.defaultdict[tuple[int, int], list[range]](list)
+    for run, _, start in _runs(layout):
+        tokens = range(run.start, run.stop)
+        alike[len(tokens), -(-(start + len(tokens)) // PAGE)].append(tokens)
     out = q.new_zeros(*q.shape[:2], values.shape[-1])
-    kv_heads, window = keys.shape[1], options.window
-    for run, slot, start in _runs(layout):
-        count = run.stop - run.start
-        end = start + count
-        pages = layout.table[slot, : -(-end // PAGE)]
-        k, v = (
-            x.unflatten(0, (-1, PAGE)).index_select(0, pages).flatten(0, 1)[:end].transpose(0, 1)
-            for x in (keys, values)
-        )
-        grouped = q[run].transpose(0, 1).reshape(kv_heads, -1, q.shape[-1])
-        scores = (grouped @ k.mT).float().view(-1, count, end) * options.scale
-        if cap := options.soft_cap:
-            scores = cap * torch.tanh(scores / cap)
-        if count > 1 or (window and window < end):
-            visible = scores.new_ones(count, end, dtype=torch.bool).tril(start)
-            visible = visible.triu(start + 1 - window) if window else visible
-            scores = scores.masked_fill(~visible, -torch.inf)
-        if options.sinks is not None:
-            scores = torch.cat([scores, options.sinks[:, None, None].expand(-1, count, 1)], -1)
-        weights = scores.softmax(-1)[..., :end].to(v.dtype).reshape(kv_heads, -1, end)
-        out[run] = (weights @ v).view(-1, count, v.shape[-1]).transpose(0, 1)
+    for runs in alike.values():
+        at = torch.tensor(runs)
+        positions = layout.positions[at]
+        places = _places(layout.table[layout.slots[at[:, 0]]], positions[:, -1:])
+        out[at] = _attention(q[at], _read(keys, places), _read(values, places), positions, options)
     return out
+
+
+def _places(pages: Int[Tensor, "runs pages"], last: Int[Tensor, "runs 1"]) -> Int[Tensor, "runs K"]:
+    """Where each position lies in the cache. A shorter run repeats its last, which is written."""
+    positions = torch.arange(int(last.max()) + 1).minimum(last)
+    return pages.gather(1, positions // PAGE) * PAGE + positions % PAGE
+
+
+def _read(
+    store: Float[Tensor, "places M D"], places: Int[Tensor, "runs K"]
+) -> Float[Tensor, "runs M K D"]:
+    heads = store.shape[1]
+    rows = places[:, None] * heads + torch.arange(heads)[:, None]
+    return functional.embedding(rows, store.flatten(0, 1))
+
+
+def _attention(
+    q: Float[Tensor, "runs count N D"],
+    k: Float[Tensor, "runs M K D"],
+    v: Float[Tensor, "runs M K E"],
+    positions: Int[Tensor, "runs count"],
+    options: AttentionOptions,
+) -> Float[Tensor, "runs count N E"]:
+    (runs, count, heads, size), (_, kv_heads, length, _) = q.shape, k.shape
+    grouped = q.transpose(1, 2).reshape(runs, kv_heads, -1, size)
+    scores = (grouped @ k.mT).float().view(runs, heads, count, length) * options.scale
+    if cap := options.soft_cap:
+        scores = cap * torch.tanh(scores / cap)
+    behind = positions[:, None, :, None] - torch.arange(length)
+    scores.masked_fill_((behind < 0) | (behind >= (options.window or length)), -torch.inf)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks[:, None, None].expand(runs, -1, count, 1)], -1)
+    weights = scores.softmax(-1)[..., :length].to(v.dtype).reshape(runs, kv_heads, -1, length)
+    return (weights @ v).view(runs, heads, count, -1).transpose(1, 2)
 
 
 def convolve(
