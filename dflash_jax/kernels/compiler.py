@@ -14,7 +14,9 @@ GPU_OPTIONS: dict[str, Any] = {
     # would be misled by the target's work on the same GPU.
     "xla_gpu_autotune_level": 0,
 }
+# Without this every step copies the optimizer's moments, which is a tenth of a small step's time.
+CPU_OPTIONS: dict[str, Any] = {"xla_cpu_copy_insertion_use_region_analysis": True}
 
 
 def compile_for(lowered: jax.stages.Lowered, device: Any) -> jax.stages.Compiled:
-    return lowered.compile(GPU_OPTIONS if device.platform == "gpu" else None)
+    return lowered.compile(GPU_OPTIONS if device.platform == "gpu" else CPU_OPTIONS)

@@ -22,7 +22,7 @@ from dflash_jax.training.state import STATE_SPECS, State, abstract_state
 
 # The seed's own stream initialises the weights. Its last branches are kept for these.
 _ANCHORS, _SAMPLE = 2**31 - 1, 2**31 - 2
-_SMALL = 2**21  # values
+_SMALL, _SMALL_ON_A_CPU = 2**21, 2**14  # values
 
 
 class Batch(NamedTuple):
@@ -98,10 +98,10 @@ def local_gradients(
     return lax.scan(accumulate, (zeros, jnp.zeros(3)), work)[0]
 
 
-def _sum_of_squares(gradients: Weights) -> Float[Array, ""]:
-    """Each array takes two kernels, which for a small one cost more than joining it to others."""
-    parts = [g for g in gradients.values() if g.size >= _SMALL]
-    if small := [g.ravel() for g in gradients.values() if g.size < _SMALL]:
+def _sum_of_squares(gradients: Weights, joined_below: int) -> Float[Array, ""]:
+    """On a GPU each array takes two kernels, which for a small one cost more than joining it."""
+    parts = [g for g in gradients.values() if g.size >= joined_below]
+    if small := [g.ravel() for g in gradients.values() if g.size < joined_below]:
         parts.append(lax.optimization_barrier(jnp.concatenate(small)))
     return jnp.stack([jnp.square(g.astype(jnp.float32)).sum() for g in parts]).sum()
 
@@ -111,7 +111,7 @@ def _step(
 ) -> tuple[State, Metrics]:
     gradients, sums = local_gradients(plan, state.weights, frozen, batch)
     gradients = jax.tree.map(sharding.reduce_scatter, gradients)
-    squares = _sum_of_squares(gradients)
+    squares = _sum_of_squares(gradients, _SMALL_ON_A_CPU if plan.kernels.name == "xla" else _SMALL)
     loss, accepted, anchors, squares = lax.psum(jnp.append(sums, squares), AXIS)
 
     norm = jnp.sqrt(squares)
