@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from dflash_jax.drafter.variants import VARIANTS
 from dflash_jax.evaluation import accepted
 from dflash_jax.kernels.compiler import compile_for
 from dflash_jax.kernels.loss.head import greedy_tokens
@@ -61,3 +62,10 @@ def test_only_slots_that_no_rival_beats_meet_the_whole_head(monkeypatch):
             *map(jnp.array, (states, head, labels, wanted)), jnp.arange(VOCABULARY)
         )
     assert 0 < sum(rows) <= 2 * ANCHORS
+
+
+@pytest.mark.parametrize("kind", VARIANTS)
+def test_a_kind_with_its_own_draft_is_not_sifted(kind):
+    """Sifting takes each slot's top token, and would never call that `choose`."""
+    variant = VARIANTS[kind]
+    assert variant.independent_slots == (variant.choose is VARIANTS["dflash"].choose)
