@@ -90,8 +90,8 @@ def _call(
 
 
 # A primitive needs the PTX only when it is lowered, so kernels compile while tracing goes on.
-_compilers = concurrent.futures.ThreadPoolExecutor(4, "triton")
-_compilers.submit(triton_key)  # a hash of Triton's library, which takes a second
+_compilers = concurrent.futures.ThreadPoolExecutor(8, "triton")
+_key = _compilers.submit(triton_key)  # a hash of Triton's library, which takes a second
 _launch = Primitive("triton_call")
 _launch.multiple_results = True
 _launch.def_impl(_call)
@@ -109,6 +109,7 @@ def _compile(
     warps: int,
     stages: int,
 ) -> Any:
+    _key.result()  # or each thread would compute it
     values = [*arrays, *(constants[name] for name in kernel.arg_names[len(arrays) :])]
     types = jax.tree.map(_type_of, values, is_leaf=lambda x: x is None)
     signature, leaves = dict(zip(kernel.arg_names, types, strict=True)), _leaves(tuple(values))

@@ -14,7 +14,7 @@ from torch import Tensor
 from dflash_jax.data.packs import Pack
 from dflash_jax.target.attention import SlicedDocuments, TiledDocuments, document_spans
 from dflash_jax.target.delta import uses_fla
-from dflash_jax.target.fused import FusedLayers
+from dflash_jax.target.fused import FusedLayers, compile_side_by_side
 from dflash_jax.target.load import Target
 
 Ids = Int[np.ndarray, " T"]
@@ -137,7 +137,9 @@ class Fused(_Replayed):
     description = "packed documents, fused layers in a CUDA graph"
 
     def __init__(self, target: Target, taps: Sequence[int], size: int) -> None:
-        super().__init__(target, size, FusedLayers(target, taps))
+        layers = FusedLayers(target, taps)
+        compile_side_by_side(layers.first_launches(size), target.device)
+        super().__init__(target, size, layers)
 
 
 class Graphed(_Replayed):

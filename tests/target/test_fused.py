@@ -39,6 +39,22 @@ def test_fused_layers_give_each_document_the_models_own_states(tmp_path, monkeyp
     assert_close(found, one_by_one(target, pack()[0], (1, 2)), 1e-4)
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_the_first_launches_are_of_the_very_kernels_of_a_pass(tmp_path, monkeypatch, kind):
+    def record(self, *arguments, grid, warmup, **named):
+        values = [getattr(x, "dtype", x) for x in (*arguments, *named.values())]
+        launched.append((self.fn.__name__, grid, *values))
+
+    launched = []
+    monkeypatch.setattr("triton.runtime.jit.JITFunction.run", record)
+    layers = FusedLayers(load(save_target(tmp_path, kind, **FAMILIES[kind]), (), "bf16"), (0, 2))
+    tokens, positions = (torch.tensor(x, dtype=torch.long) for x in pack())
+    for launch in layers.first_launches(len(tokens)):
+        launch()
+    layers(tokens, positions)
+    assert len(set(launched[:4])) == 4 and set(launched[:4]) == set(launched[4:])
+
+
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [

@@ -3,7 +3,9 @@
 On so small a target that compiler takes longer than a short run's steps.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +38,15 @@ def can_fuse(target: Target, windows: set[int | None]) -> bool:
     )
 
 
+def compile_side_by_side(launches: Sequence[Callable[[], object]], device: torch.device) -> None:
+    """A Triton kernel's first launch takes about a second, mostly in other processes."""
+    from triton.runtime import driver
+
+    driver.active.get_current_device()  # Triton sets up its driver without a lock
+    with ThreadPoolExecutor(len(launches), "fused", torch.cuda.set_device, (device,)) as threads:
+        list(threads.map(operator.call, launches))
+
+
 class _Joined(NamedTuple):
     """Linear layers that read one input, as one."""
 
@@ -46,6 +57,10 @@ class _Joined(NamedTuple):
     def of(cls, *parts: Any) -> "_Joined":
         bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts])
         return cls(torch.cat([part.weight for part in parts]), bias)
+
+
+def _head_norms(attention: Any) -> list[Any]:
+    return [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
 
 
 class FusedLayers:
@@ -62,6 +77,22 @@ class FusedLayers:
             for layer in target.layers[: max(taps) + 1]
         ]
 
+    def first_launches(self, size: int) -> list[Callable[[], object]]:
+        """One of each kernel that a pack of `size` tokens takes. They can run in any order."""
+        from dflash_jax.target.fused import triton as kernels
+
+        layer, to_qkv, to_gate_and_up = self._layers[0]
+        attention, heads = layer.self_attn, self._target.info.config.num_attention_heads
+        zeros, head_dim = self._target.embedding.new_zeros, attention.head_dim
+        stream, both = zeros(size, to_qkv.weight.shape[1]), zeros(size, len(to_gate_and_up.weight))
+        qkv, angles = zeros(size, len(to_qkv.weight) // head_dim, head_dim), zeros(size, head_dim)
+        return [
+            lambda: kernels.norm(stream, layer.input_layernorm),
+            lambda: kernels.rotate(qkv, heads, angles, angles, *_head_norms(attention)),
+            lambda: kernels.attend(qkv, heads, zeros(size, dtype=torch.long), attention.scaling),
+            lambda: kernels.swiglu(both),
+        ]
+
     def __call__(
         self, tokens: Int[Tensor, " T"], positions: Int[Tensor, " T"]
     ) -> Float[Tensor, "T F"]:
@@ -75,8 +106,7 @@ class FusedLayers:
             attention = layer.self_attn
             qkv = linear(kernels.norm(stream, layer.input_layernorm), *to_qkv)
             qkv = qkv.unflatten(1, (-1, attention.head_dim))
-            norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
-            kernels.rotate(qkv, heads, cos, sin, *norms)
+            kernels.rotate(qkv, heads, cos, sin, *_head_norms(attention))
             mixed = kernels.attend(qkv, heads, positions, attention.scaling)
             stream.addmm_(mixed.flatten(1), attention.o_proj.weight.T)
             both = linear(kernels.norm(stream, layer.post_attention_layernorm), *to_gate_and_up)
