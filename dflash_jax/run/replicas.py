@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -27,10 +27,17 @@ from dflash_jax.target.either import AnyTarget
 from dflash_jax.target.features import FeatureSource
 from dflash_jax.target.handoff import free_gpu_bytes, to_jax
 from dflash_jax.target.isolation import release_memory
-from dflash_jax.target.kept import keep
+from dflash_jax.target.kept import FirstTap, keep
 from dflash_jax.target.load import Target
 from dflash_jax.target.served.target import ServedTarget
 from dflash_jax.training import sharding
+
+
+class Extractors(NamedTuple):
+    """Of each replica."""
+
+    whole: Sequence[FeatureSource]
+    firsts: Sequence[FirstTap]  # none, unless kept features lack the first tap
 
 
 def check_same_target(record: CheckpointRecord, target: AnyTarget, folder: RunFolder) -> None:
@@ -72,32 +79,33 @@ def find_supply(run: ResolvedRun, need: Need, placement: Placement) -> Supply:
     return need.supply(rooms)
 
 
-def extractors_for(
-    run: ResolvedRun, replicas: Sequence[AnyTarget], supply: Supply
-) -> Sequence[FeatureSource]:
+def extractors_for(run: ResolvedRun, replicas: Sequence[AnyTarget], supply: Supply) -> Extractors:
     """Checks each replica against the model's own outputs, and compiles it where that pays."""
     plan, compiled, began = run.plan, run.config.target.compile, time.monotonic()
     if isinstance(replicas[0], ServedTarget):
-        return [replicas[0].source(plan.taps)]
+        return Extractors([replicas[0].source(plan.taps)], [])
     if compiled is None and replicas[0].device.type == "cuda" and not supply.is_worth_compiling:
         log.info("target: compiling would not pay for its %d packs", supply.computed)
         compiled = False
-    extractors = [
-        choose_extractor(target, plan.taps, plan.tokens, compiled)
-        for target in cast(Sequence[Target], replicas)
+    targets = cast(Sequence[Target], replicas)
+    whole = [choose_extractor(target, plan.taps, plan.tokens, compiled) for target in targets]
+    firsts = [
+        FirstTap(choose_extractor(x, plan.taps[:1], plan.tokens, compiled), plan.spec.hidden_size)
+        for x in (targets if supply.but_first else ())
     ]
     seconds = time.monotonic() - began
-    log.info("target: %s; checked and ready in %.1f s", extractors[0].description, seconds)
-    return extractors
+    log.info("target: %s; checked and ready in %.1f s", whole[0].description, seconds)
+    return Extractors(whole, firsts)
 
 
-def keeping(
-    extractors: Sequence[FeatureSource], stream: PackStream, count: int
-) -> Sequence[FeatureSource]:
+def keeping(extractors: Extractors, stream: PackStream, count: int) -> Sequence[FeatureSource]:
     """The replicas, which keep the features of the first so many packs in their GPUs' memory."""
-    log.info("features: those of %d of the %d packs stay in GPU memory", count, stream.per_epoch)
+    log.info(
+        f"features: those of {count} of the {stream.per_epoch} packs stay in GPU memory"
+        + (", but for the first tap" if extractors.firsts else "")
+    )
     release_memory()  # what answering took
-    return keep(extractors, count)
+    return keep(extractors.whole, count, extractors.firsts)
 
 
 def compute_ahead(sources: Sequence[FeatureSource], stream: PackStream, count: int) -> None:

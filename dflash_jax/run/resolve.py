@@ -68,7 +68,8 @@ class ResolvedRun:
     def need(self, steps: float, hosts: int) -> Need:
         """What so many steps ask of each host's target."""
         data, packs = self.config.data, steps * self.packs_per_step / hosts
-        return Need(packs, self.packs_per_epoch, bool(data.feature_cache), data.features_in_memory)
+        on_disk = bool(data.feature_cache)
+        return Need(packs, self.packs_per_epoch, on_disk, data.features_in_memory, self.plan.taps)
 
     def learning_rate(self, step: int) -> float:
         """Of the zero-based `step`."""

@@ -29,6 +29,7 @@ from dflash_jax.run.folder import RunFolder
 from dflash_jax.run.inputs import TrainingData
 from dflash_jax.run.pacing import Pacer
 from dflash_jax.run.replicas import (
+    Extractors,
     check_same_target,
     compute_ahead,
     extractors_for,
@@ -97,11 +98,12 @@ class Startup:
             supply, extractors = self._checked(start, replicas)
             if run.config.data.feature_cache:
                 self.clock.begin("filling the feature cache")
-            sources = feature_sources(run, self.folder, self.data.corpus.store, target, extractors)
+            store = self.data.corpus.store
+            sources = feature_sources(run, self.folder, store, target, extractors.whole)
             matrices = replicated_matrices(target, mesh)
-            validation = self._validation(start, target, extractors[0], matrices, evaluator)
+            validation = self._validation(start, target, extractors.whole[0], matrices, evaluator)
             if supply.kept:
-                sources = keeping(sources, stream, supply.kept)
+                sources = keeping(extractors, stream, supply.kept)
                 if self.pacer.is_open:
                     self.clock.begin("computing features")
                     compute_ahead(sources, stream, supply.kept)
@@ -141,9 +143,7 @@ class Startup:
             loaded.get(gpus) or Target.load(run.target, gpus, run.target_dtype) for gpus in wanted
         ]
 
-    def _checked(
-        self, start: Start, replicas: Sequence[AnyTarget]
-    ) -> tuple[Supply, Sequence[FeatureSource]]:
+    def _checked(self, start: Start, replicas: Sequence[AnyTarget]) -> tuple[Supply, Extractors]:
         """Checks the target against the start, its own outputs and the data."""
         run, corpus, target = self.pacer.run, self.data.corpus, replicas[0]
         if isinstance(start, Stored):

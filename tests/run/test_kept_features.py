@@ -1,3 +1,4 @@
+import collections
 import math
 
 import pytest
@@ -6,30 +7,52 @@ import torch
 from dflash_jax.data.packs import Pack
 from dflash_jax.planning.supply import Need, Supply, spare_packs
 from dflash_jax.run import startup
+from dflash_jax.run.batches import Batches
 from dflash_jax.run.replicas import compute_ahead
 from dflash_jax.target.features import FeatureSource, Packed
-from dflash_jax.target.kept import keep
+from dflash_jax.target.kept import _Keeping, keep
 from tests.commands import metrics, train
 from tests.numeric import spec_with
 from tests.steps import plan_with
+
+ONE, FIVE = (7,), (0, 7, 15, 23, 31)  # taps
 
 
 @pytest.mark.parametrize(
     ("need", "rooms", "expected"),
     [
-        (Need(600, 100, False, True), [500], Supply(100, 100, 0)),
-        (Need(math.inf, 100, False, True), [500], Supply(100, 100, 0)),
-        (Need(600, 100, False, True), [25, 40], Supply(50, 350, 0.5)),
-        (Need(600, 100, False, True), [24], Supply(0, 600, 1)),
-        (Need(100, 100, False, True), [500], Supply(0, 100, 1)),
-        (Need(600, 100, False, False), [500], Supply(0, 600, 1)),
-        (Need(600, 100, False, True), [], Supply(0, 600, 1)),
-        (Need(600, 100, True, True), [500], Supply(0, 100, 0)),
+        (Need(600, 100, False, True, ONE), [500], Supply(100, 100, 0)),
+        (Need(math.inf, 100, False, True, ONE), [500], Supply(100, 100, 0)),
+        (Need(600, 100, False, True, ONE), [25, 40], Supply(50, 350, 0.5)),
+        (Need(600, 100, False, True, ONE), [24], Supply(0, 600, 1)),
+        (Need(100, 100, False, True, ONE), [500], Supply(0, 100, 1)),
+        (Need(600, 100, False, False, ONE), [500], Supply(0, 600, 1)),
+        (Need(600, 100, False, True, ONE), [], Supply(0, 600, 1)),
+        (Need(600, 100, True, True, ONE), [500], Supply(0, 100, 0)),
     ],
     ids=["all", "by the clock", "half", "too few", "one epoch", "off", "no GPU", "on disk"],
 )
 def test_what_is_kept(need, rooms, expected):
     assert need.supply(rooms) == expected
+
+
+@pytest.mark.parametrize(
+    ("taps", "rooms", "kept", "but_first"),
+    [
+        (FIVE, [1000], 1000, False),
+        (FIVE, [950], 950, False),
+        (FIVE, [820], 1000, True),
+        (FIVE, [300, 201], 2 * 244, True),
+        (FIVE, [150], 0, False),
+        ((15, 23, 31), [820], 820, False),
+    ],
+    ids=["all", "nearly all", "all but a tap", "two replicas", "too few", "a deep first tap"],
+)
+def test_the_first_tap_is_left_out_where_that_spares_the_target_more(taps, rooms, kept, but_first):
+    supply = Need(6000, 1000, False, True, taps).supply(rooms)
+    assert (supply.kept, supply.but_first) == (kept, but_first)
+    assert kept * (len(taps) - but_first) <= len(rooms) * min(rooms) * len(taps)
+    assert supply.live == pytest.approx(1 - kept / 1000 * (1 - but_first * 2 / 32))
 
 
 def test_kept_features_leave_a_wide_target_room_for_a_long_pack():
@@ -58,6 +81,35 @@ def test_kept_features_give_the_same_run_and_are_computed_once(tiny, tmp_path, m
     assert metrics(tmp_path / "kept") == metrics(tmp_path / "plain")
     kept = plain[: len(set(plain)) // 2]
     assert kept and computed == kept + [pack for pack in plain if pack not in kept]
+
+
+@pytest.mark.parametrize("compiled", [None, pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_first_tap_that_is_computed_anew_gives_the_same_features(
+    tiny, tmp_path, monkeypatch, compiled
+):
+    def watched(self, pack, features=Batches._features):
+        found = features(self, pack)
+        by_pack[tuple(pack.documents)].append(found.clone())
+        return found
+
+    def counting(self, *arguments, completed=_Keeping._completed):
+        widths.append(arguments[1].shape[1])
+        return completed(self, *arguments)
+
+    def half(run, need, placement):
+        plans.append(run.plan)
+        return Supply(need.per_epoch // 2, need.packs, 0.6, but_first=True)
+
+    by_pack, widths, plans = collections.defaultdict(list), [], []
+    monkeypatch.setattr(Batches, "_features", watched)
+    monkeypatch.setattr(_Keeping, "_completed", counting)
+    monkeypatch.setattr(startup, "find_supply", half)
+    settings = {"train.steps": None, "train.epochs": 2, "data.eval_prompts": 0}
+    changes = {"target.compile": compiled, "drafter.target_layers": [0, 1, 2]}
+    result = train(tiny, tmp_path, settings | changes)
+    assert "but for the first tap" in result.stdout and "eagerly" not in result.stdout
+    assert set(widths) == {2 * plans[0].spec.hidden_size} and len(widths) >= len(by_pack) // 2
+    assert all(torch.equal(first, second) for first, second, *_ in by_pack.values())
 
 
 def test_replicas_share_what_is_computed_ahead_and_any_of_them_serves_it():

@@ -59,6 +59,8 @@ def test_packed_documents_get_the_features_they_have_alone(tmp_path, kind):
     extractor = choose_extractor(target, (0, 2, 4), 300, None)
     assert type(extractor) is expected
     assert_close(extractor(*pack()), one_by_one(target, pack()[0], (1, 3, 4)), 1e-4)
+    first = choose_extractor(target, (0,), 300, None)(*pack())
+    assert torch.equal(first, extractor(*pack())[:, : first.shape[1]])
 
 
 def test_a_cpu_spends_no_work_on_padding(tiny):
@@ -159,9 +161,10 @@ def test_a_deep_target_in_bf16_passes_the_leak_check_in_a_cuda_graph(
         own = FAMILIES[kind][0]
         deep |= own | {"layer_types": own["layer_types"] * 12}
     target = load(save_target(tmp_path, kind, **deep, initializer_range=0.02), [0], "bf16")
-    assert type(choose_extractor(target, (1, 45), 512, True)) is (
-        extractors.Fused if fused else extractors.Graphed
-    )
+    whole, first = (choose_extractor(target, taps, 512, True) for taps in [(1, 45), (1,)])
+    assert type(whole) is type(first) is (extractors.Fused if fused else extractors.Graphed)
+    ids = np.arange(512) % 259, np.arange(512) % 200
+    assert_close(first(*ids).float().cpu(), whole(*ids)[:, :512].float().cpu(), 0.02)
 
 
 def test_no_kernel_is_fetched_from_the_hub(tiny):
