@@ -12,8 +12,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dflash_jax import frontend
 from dflash_jax.config import keys
 from dflash_jax.config.keys import Settings
+from dflash_jax.config.schema import TargetConfig
 from dflash_jax.config.sources import gather
 from dflash_jax.config.stored import read_stored
 from dflash_jax.data import workers
@@ -79,6 +81,7 @@ def train_drafter(
         log.info("[0:00:00, %s left] starting", duration(60 * minutes))
     if request.has_much_to_tokenize and cluster.is_leader:
         workers.start_ahead()
+    _trim_imports(request.config.target)
     from dflash_jax.run.prepare import encoding_ahead
 
     with encoding_ahead(request, cluster) as ahead:
@@ -140,6 +143,7 @@ def evaluate_drafter(
         datasets = [find_data("--data", os.fspath(name), columns=columns) for name in _listed(data)]
     else:
         datasets = [Dataset((Records(data),), columns=columns)]
+    _trim_imports(config.target)
     from dflash_jax.run.evaluate import evaluate
 
     results = evaluate(
@@ -261,6 +265,7 @@ def generate_chats(
 
         return generate(asked, dataset, path, Servers(asked))
 
+    _trim_imports(asked.target)
     from dflash_jax.run.writing import write_alone
 
     return write_alone(asked, dataset, path)
@@ -433,3 +438,8 @@ def _whole(argument: str, value: Any, least: int = 0, most: int = 2**53) -> int:
         limit = f"from {least} to {most:,}" if most < 2**53 else f"of at least {least}"
         raise UserError(f"{argument} takes a whole number {limit}, not {value!r}.")
     return int(value)
+
+
+def _trim_imports(asked: TargetConfig) -> None:
+    if not asked.trust_remote_code:  # such code may use any part of transformers
+        frontend.current().trim_imports()

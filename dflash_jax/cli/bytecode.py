@@ -13,18 +13,13 @@ from dflash_jax.files import cache_home
 
 _FIRST = "torch", "transformers"  # needed at once, so all cores compile them
 _UNUSED = "/(tests?|testing|transformers/models)/"
-# A process imports each of these, which compiles just the files that are needed. transformers
-# imports the last four wherever they are installed.
+# A process imports each of these, which compiles just the files that are needed.
 _LATER = (
     "flax.nnx, optax",
     "jax.experimental.pallas.mosaic_gpu",
     "huggingface_hub.hf_api",
     "triton.compiler.code_generator",
     "sympy",
-    "scipy.stats",
-    "pandas",
-    "sklearn.metrics",
-    "torchvision",
 )
 
 
@@ -44,7 +39,8 @@ def _fill_ahead(cores: int) -> None:
     jobs += [["-c", f"import {name}"] for name in _LATER[:cores]]
     for job in jobs:  # with -P, nothing is imported from the working folder
         command = [sys.executable, "-P", *job]
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        helper = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        os.setpriority(os.PRIO_PROCESS, helper.pid, 19)  # they outnumber the cores
 
 
 def _has_bytecode(package: str) -> bool:

@@ -19,6 +19,7 @@ from rich.text import Text
 
 from dflash_jax import frontend
 from dflash_jax.cli.bytecode import keep_bytecode
+from dflash_jax.cli.extras import hide_from_transformers
 from dflash_jax.errors import FREE_THE_GPU, Terminated, UserError, first_line, lacks_memory
 from dflash_jax.frontend import Advance, Frontend
 from dflash_jax.logs import logging_to, printable, public_logger
@@ -34,7 +35,7 @@ def running(logs_to_stderr: bool = False) -> Iterator[None]:
     _ignore_abandoned_arrays()
     keep_bytecode()
     try:
-        with _collecting_seldom(), _showing_logs(), frontend.using(_Terminal()):
+        with _tuned_interpreter(), _showing_logs(), frontend.using(_Terminal()):
             yield
     except (UserError, OSError) as error:
         _print_error(str(error))
@@ -99,14 +100,15 @@ def _ignore_abandoned_arrays() -> None:
 
 
 @contextlib.contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Importing and compiling make millions of lasting objects, which Python would keep walking."""
-    usual = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
+def _tuned_interpreter() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        # Importing and compiling make millions of lasting objects, which Python would keep walking.
+        undo.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(100_000)
+        # After each read or torch operation a thread waits this long for one that is busy.
+        undo.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(0.001)
         yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 @contextlib.contextmanager
@@ -138,6 +140,9 @@ class _Terminal(Frontend):
         ) as bar:
             handle = bar.add_task(task, total=total, completed=int(done))
             yield lambda amount: bar.advance(handle, amount)
+
+    def trim_imports(self) -> None:
+        hide_from_transformers()
 
     @contextlib.contextmanager
     def recording_crashes(self, file: IO[str]) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """From what `data.path` says to files: a file, a folder, a glob or a hub id, or several of them."""
 
 import dataclasses
+import functools
 import glob
 import hashlib
 import importlib.util
@@ -52,7 +53,7 @@ class Files:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.paths)
 
-    @property
+    @functools.cached_property
     def hashes(self) -> list[str]:
         return [_hash(path) for path in self.paths]
 

@@ -145,6 +145,7 @@ _worker_tools: tuple[Encoder, Forms]
 
 def _start_worker(tools: bytes) -> None:
     global _worker_tools
+    os.nice(10)  # all else waits for the parent
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to act on
     threading.Thread(target=_leave_with_parent, daemon=True).start()

@@ -57,17 +57,21 @@ def load_kernels(name: str) -> Kernels:
 
 
 def choose_kernels(
-    asked: str, chip: Chip, head_dim: int, dtype: DTypeLike
+    asked: str, chip: Chip, head_dim: int, dtype: DTypeLike, is_small: bool = False
 ) -> tuple[Kernels, list[str]]:
     """The back end asked for, never a substitute; or for "auto" the fastest that can run.
 
-    Also returns why each faster one was passed over.
+    Also returns why each faster one was passed over. Where attention `is_small`, Triton's is the
+    fastest: its tiles are half as large as Hopper's.
     """
     passed_over: list[str] = []
     for name in _OTHER_OPERATIONS if asked == "auto" else [asked]:
-        if not (obstacle := obstacle_to(name, chip, head_dim, dtype)):
+        if is_small and (asked, name, chip.capability) == ("auto", "hopper", 9):
+            passed_over.append("hopper is slower for so narrow a drafter on such short chats")
+        elif obstacle := obstacle_to(name, chip, head_dim, dtype):
+            passed_over.append(f"{name} {obstacle}")
+        else:
             return load_kernels(name), passed_over
-        passed_over.append(f"{name} {obstacle}")
     raise UserError(f"train.attention={passed_over[-1]}. Use train.attention=auto.")
 
 

@@ -3,13 +3,13 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Iterator
 
 import numpy as np
 
 from dflash_jax.run.devices import Placement
 from dflash_jax.run.request import RunRequest
-from dflash_jax.run.resolve import for_context
 from dflash_jax.run.writing import Loaded
 from dflash_jax.target.info import TargetInfo
 from dflash_jax.target.load import Target, dtype_for
@@ -36,12 +36,14 @@ def head_start(
             with info.handling():  # a first pass starts CUDA's libraries
                 target.final_states(np.zeros(2, int))
             loaded[tuple(gpus)] = target
-        likely = dataclasses.replace(for_context(outline, config, 0), packs=mesh.size)
-        trace_step(likely, mesh, likely.dtype)
+        if not has_data.is_set():  # or the real step can be traced at once
+            trace_step(dataclasses.replace(outline, packs=mesh.size), mesh, outline.dtype)
 
+    has_data = threading.Event()
     pays = placement.on_gpu and request.has_much_to_tokenize and info.config.hidden_size <= _NARROW
     with concurrent.futures.ThreadPoolExecutor(1, "ahead") as thread:
         done = thread.submit(work) if pays else None
         yield
+        has_data.set()
         if done:
             done.result()

@@ -19,7 +19,7 @@ from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.drafter.subset import Subset
 from dflash_jax.errors import UserError
 from dflash_jax.evaluation.trees import check_trees, tree_budgets
-from dflash_jax.kernels.backends import Chip, choose_kernels, load_kernels
+from dflash_jax.kernels.backends import Chip, choose_kernels
 from dflash_jax.kernels.loss.head import LogitTransform
 from dflash_jax.planning.arithmetic import optimizer_flops, pack_flops
 from dflash_jax.planning.supply import Need
@@ -113,10 +113,7 @@ def resolve(
     counts: Counts,
 ) -> ResolvedRun:
     """`existing` is the drafter of a checkpoint or a warm start, whose shape the run keeps."""
-    general, passed_over = outline_step(config, target, hardware, existing)
-    outline = for_context(general, config, counts.context)
-    if outline is not general:
-        passed_over = ["hopper is slower for so narrow a drafter on such short chats"]
+    outline, passed_over = outline_step(config, target, hardware, existing, counts.context)
     packs = config.train.packs_per_step or default_packs(outline, hardware.devices)
     spec = existing or _with_tokens_from_data(outline.spec, config, target, counts)
     scored = spec.vocabulary
@@ -145,7 +142,11 @@ def resolve(
 
 
 def outline_step(
-    config: Config, target: TargetInfo, hardware: Hardware, existing: DrafterSpec | None
+    config: Config,
+    target: TargetInfo,
+    hardware: Hardware,
+    existing: DrafterSpec | None,
+    context: float = 0,
 ) -> tuple[StepPlan, list[str]]:
     """A step of one pack, as far as it is known without the data, and the back ends passed over.
 
@@ -175,17 +176,14 @@ def outline_step(
         optimizer=Optimizer(config.optim.name, config.optim.weight_decay, config.optim.clip),
     )
     kernels, passed_over = choose_kernels(
-        config.train.attention, hardware.chip, spec.head_dim, plan.dtype
+        config.train.attention, hardware.chip, spec.head_dim, plan.dtype, is_small(spec, context)
     )
     return dataclasses.replace(plan, kernels=kernels), passed_over
 
 
-def for_context(plan: StepPlan, config: Config, context: float) -> StepPlan:
-    """With Triton's attention where that is faster: its tiles are half as large as Hopper's."""
-    is_small = plan.spec.hidden_size < _WIDE and plan.spec.head_dim <= 64 and context < _SHORT
-    if is_small and config.train.attention == "auto" and plan.kernels.name == "hopper":
-        return dataclasses.replace(plan, kernels=load_kernels("triton"))
-    return plan
+def is_small(spec: DrafterSpec, context: float) -> bool:
+    """Its attention, behind so many tokens on average."""
+    return spec.hidden_size < _WIDE and spec.head_dim <= 64 and context < _SHORT
 
 
 def _with_tokens_from_data(

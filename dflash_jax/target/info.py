@@ -33,7 +33,7 @@ class Lengths(NamedTuple):
     max_length: int  # of a document
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class TargetInfo:
     name: str
     trust_remote_code: bool

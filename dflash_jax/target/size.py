@@ -1,5 +1,6 @@
 """How large a target is, from its config alone, and how fast its device multiplies."""
 
+import functools
 import json
 import re
 import time
@@ -13,6 +14,7 @@ from dflash_jax.target.info import TargetInfo, load_error
 from dflash_jax.target.load import DTYPES, Target
 
 
+@functools.lru_cache(1)
 def _without_weights(info: TargetInfo) -> Target:
     try:
         with torch.device("meta"):

@@ -1,6 +1,6 @@
 """What makes a narrow drafter's run start and step sooner changes none of its results."""
 
-import dataclasses
+import gc
 import os
 import signal
 import subprocess
@@ -10,14 +10,13 @@ import threading
 import numpy as np
 import pytest
 
-from dflash_jax.config.keys import build
-from dflash_jax.kernels.backends import load_kernels
-from dflash_jax.run.resolve import for_context
+from dflash_jax.kernels import backends
+from dflash_jax.run.resolve import is_small
 from dflash_jax.run.trainer import Trainer
+from dflash_jax.target.isolation import torch_defaults
 from dflash_jax.target.load import Target
 from tests.commands import arguments, metrics, refusal, train
 from tests.numeric import spec_with
-from tests.steps import plan_with
 
 IDLE = {"data.template_args": {"unknown": 1}}  # which is warned of
 
@@ -33,12 +32,45 @@ IDLE = {"data.template_args": {"unknown": 1}}  # which is warned of
     ],
 )
 def test_hopper_is_passed_over_only_for_short_chats_of_a_narrow_drafter(
-    shape, asked, context, chosen
+    shape, asked, context, chosen, monkeypatch
 ):
-    hopper = dataclasses.replace(load_kernels("xla"), name="hopper")
-    plan = plan_with(spec=spec_with(**shape), kernels=hopper)
-    config = build({"target.model": "model", "out": "run", "train.attention": asked})
-    assert for_context(plan, config, context).kernels.name == chosen
+    monkeypatch.setattr(backends, "obstacle_to", lambda *_: None)
+    monkeypatch.setattr(backends, "load_kernels", str)
+    spec, chip = spec_with(**shape), backends.Chip("H100", 9.0)
+    small = is_small(spec, context)
+    found, passed_over = backends.choose_kernels(asked, chip, spec.head_dim, "bfloat16", small)
+    assert found == chosen and bool(passed_over) == (chosen == "triton")
+
+
+@pytest.mark.parametrize(("frozen", "freezes"), [(0, True), (375, True), (50_000, False)])
+def test_modules_are_spared_collections_unless_the_caller_froze_them(monkeypatch, frozen, freezes):
+    count = gc.get_freeze_count
+    before = count()
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: frozen)  # Python 3.12 starts at 375
+    with torch_defaults():
+        assert (count() > before + 100_000) == freezes
+    assert count() <= before
+
+
+@pytest.mark.parametrize(
+    ("words", "seen"), [([], False), (["target.trust_remote_code=true"], True)]
+)
+def test_the_command_hides_unused_packages_from_transformers_alone(tiny, tmp_path, words, seen):
+    (tmp_path / "sklearn.py").touch()
+    script = """
+import sys, types
+def look(*_):
+    import sklearn, transformers.utils
+    sys.exit(f"seen: {transformers.utils.is_sklearn_available()}")
+sys.modules["dflash_jax.run.prepare"] = types.SimpleNamespace(encoding_ahead=look)
+from dflash_jax.cli import app
+app()
+"""
+    command = [sys.executable, "-c", script, "train", *arguments(tiny, tmp_path / "run"), *words]
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert (
+        f"seen: {seen}" in subprocess.run(command, env=env, capture_output=True, text=True).stderr
+    )
 
 
 def test_a_deeper_queue_of_steps_gives_the_same_run(tiny, tmp_path, monkeypatch):
