@@ -27,6 +27,11 @@ def choose_decoder(target: Target, demand: Demand) -> Decoder:
         try:
             return _continuous(target, demand)
         except CannotPack as reason:
+            if demand.cache_in_fp8:
+                wide = choose_decoder(target, demand._replace(cache_in_fp8=False))
+                if isinstance(wide, ContinuousDecoder):
+                    wide.description += f". Its cache is not in fp8, since {reason}"
+                return wide
             stock = StockDecoder(target, demand)
             stock.description += f", which is slower. It has no continuous batching, since {reason}"
             return stock
@@ -36,7 +41,7 @@ def _continuous(target: Target, demand: Demand) -> ContinuousDecoder:
     if demand.max_length > (longest := target.info.longest_document):
         raise CannotPack(f"LongRoPE would change all rows once one passes {longest} tokens")
     with taking_documents(target, target.info.depth):
-        shape = CacheShape.of(target)
+        shape = CacheShape.of(target, demand.cache_in_fp8)
     require_windows(target, target.info.depth, shape.windows)
     if not shape.stores:
         raise CannotPack("it takes no custom attention")

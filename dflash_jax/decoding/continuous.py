@@ -84,6 +84,7 @@ class ContinuousDecoder:
         self._running: list[_Row] = []  # oldest first
         tokens = (capacity.pages - 1) * PAGE
         self.description = f"continuous batching of {capacity.slots} rows and {tokens:,} tokens"
+        self.description += " in fp8" * shape.in_fp8
 
     @property
     def wanted(self) -> int:

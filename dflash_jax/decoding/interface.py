@@ -43,6 +43,7 @@ class Demand(NamedTuple):
     rows: int | None = None  # answered at once; None is as many as fit
     memory_share: float = 1.0  # of what is free
     sampler: Sampler = GREEDY  # the only one with filters or penalties
+    cache_in_fp8: bool = False
 
 
 class Decoder(Protocol):

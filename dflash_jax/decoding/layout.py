@@ -7,7 +7,7 @@ tokens from each of some rows: one to decode, many to prefill. Every run starts 
 
 from typing import NamedTuple
 
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 PAGE = 32  # tokens whose keys and values are allotted together
@@ -20,3 +20,10 @@ class Layout(NamedTuple):
     counts: Int[Tensor, " T"]  # a run's length at its first token, and 0 elsewhere
     table: Int[Tensor, "slots pages"]  # each row's pages, in order
     stride: int
+
+
+class Paged(NamedTuple):
+    """A layer's keys or its values. In fp8, each head's peak for a token is fp8's largest value."""
+
+    numbers: Float[Tensor, "pages M PAGE D"]
+    peaks: Float[Tensor, "pages M PAGE"] | None = None

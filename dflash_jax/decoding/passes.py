@@ -1,4 +1,4 @@
-"""A pass through the target's own layers, with attention and recurrences over a paged cache.
+"""A pass through the target's layers, with attention and recurrences over a paged cache.
 
 The layers are handed a `Pass` as their `documents`. They find their part of the cache by the order
 in which they ask, so nothing here knows a model's structure.
@@ -7,7 +7,6 @@ in which they ask, so nothing here knows a model's structure.
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +14,16 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dflash_jax.decoding import reference
-from dflash_jax.decoding.layout import PADDING, PAGE, Layout
+from dflash_jax.decoding.layout import PADDING, PAGE, Layout, Paged
+from dflash_jax.target.fp8.reference import FP8
+from dflash_jax.target.fused import fusing
 from dflash_jax.target.load import Target
 from dflash_jax.target.logits import scaled_and_capped
 from dflash_jax.target.packing.attention import AttentionOptions
 
 
 def operations(device: torch.device) -> Any:
-    """The module with `attend`, `convolve`, `recur` and `sample` for this device."""
+    """The module with `store`, `attend`, `convolve`, `recur` and `sample` for this device."""
     if device.type != "cuda":
         return reference
     from dflash_jax.decoding import triton
@@ -36,25 +37,30 @@ class _Store(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    per_token: bool  # or per row
+    per_token: bool  # the first axis counts pages, or else rows
 
 
 @dataclasses.dataclass
 class CacheShape:
     """What the layers keep. It learns that by standing in for a `Pass` of one token."""
 
+    in_fp8: bool = False  # keys and values
     stores: list[_Store] = dataclasses.field(default_factory=list)
     windows: set[int | None] = dataclasses.field(default_factory=set)
 
     @classmethod
-    def of(cls, target: Target) -> "CacheShape":
-        shape, zero = cls(), torch.zeros(1, dtype=torch.long, device=target.device)
+    def of(cls, target: Target, in_fp8: bool = False) -> "CacheShape":
+        shape, zero = cls(in_fp8), torch.zeros(1, dtype=torch.long, device=target.device)
         final_states(target, zero, zero, shape)
         return shape
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         self.windows.add(options.window)
-        self.stores += [_Store((x.shape[1], x.shape[3]), q.dtype, q.device, True) for x in (k, v)]
+        for _, heads, _, size in (k.shape, v.shape):
+            dtype = FP8 if self.in_fp8 else q.dtype
+            self.stores.append(_Store((heads, PAGE, size), dtype, q.device, True))
+            if self.in_fp8:
+                self.stores.append(_Store((heads, PAGE), torch.float32, q.device, True))
         return q.new_zeros(1, 1, q.shape[1], v.shape[3])
 
     def recur(self, layer: Any, inputs: Tensor, gate: Tensor, beta: Tensor) -> Tensor:
@@ -67,14 +73,14 @@ class CacheShape:
     def bytes_by_device(self, per_token: bool) -> collections.Counter[torch.device]:
         total = collections.Counter[torch.device]()
         for store in self.stores:
-            size = math.prod(store.shape) * store.dtype.itemsize
+            size = math.prod(store.shape) * store.dtype.itemsize // (PAGE if per_token else 1)
             total[store.device] += size * (store.per_token == per_token)
         return total
 
     def allocate(self, slots: int, pages: int) -> list[Tensor]:
         """Nothing is read before it is written. Page 0 takes the keys and values of padding."""
         return [
-            torch.empty(pages * PAGE if per_token else slots, *shape, dtype=dtype, device=device)
+            torch.empty(pages if per_token else slots, *shape, dtype=dtype, device=device)
             for shape, dtype, device, per_token in self.stores
         ]
 
@@ -87,20 +93,21 @@ class Pass:
         self._places = places * (layout.positions != PADDING)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        layout, (keys, values) = self._on(q.device), self._next_two()
-        for store, new in ((keys, k), (values, v)):
-            store[self._places.to(q.device)] = new[0].transpose(0, 1).to(store.dtype)
-        queries = q[0].transpose(0, 1)
-        return operations(q.device).attend(queries, keys, values, layout, options)[None]
+        layout, keys, values = self._on(q.device), self._next_paged(), self._next_paged()
+        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+        run = operations(q.device)
+        run.store(k, v, keys, values, self._places.to(q.device))
+        return run.attend(q, keys, values, layout, options)[None]
 
     def recur(self, layer: Any, inputs: Tensor, gate: Tensor, beta: Tensor) -> Tensor:
-        layout, (kept, states) = self._on(inputs.device), self._next_two()
+        layout, kept, states = self._on(inputs.device), next(self._stores), next(self._stores)
         run = operations(inputs.device)
         mixed = run.convolve(inputs, layer.conv1d.weight[:, 0], kept, layout)
         return run.recur(mixed, gate, beta, states, layout)
 
-    def _next_two(self) -> Iterator[Tensor]:
-        return (next(self._stores) for _ in range(2))
+    def _next_paged(self) -> Paged:
+        numbers = next(self._stores)
+        return Paged(numbers, next(self._stores) if numbers.dtype == FP8 else None)
 
     def _on(self, device: torch.device) -> Layout:
         """A target that is spread over several GPUs goes from one to the next."""
@@ -117,7 +124,7 @@ def final_states(
     positions: Int[Tensor, " T"],
     documents: Pass | CacheShape,
 ) -> Float[Tensor, "T H"]:
-    with target.packing():
+    with target.packing(), fusing(target.fused_forwards):
         inputs = {"position_ids": positions.clamp(min=0)[None], "documents": documents}
         return target.decoder(input_ids=tokens[None], use_cache=False, **inputs)[0][0]
 

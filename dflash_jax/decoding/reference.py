@@ -8,7 +8,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from dflash_jax.decoding.layout import PAGE, Layout
+from dflash_jax.decoding.layout import PAGE, Layout, Paged
+from dflash_jax.target.fp8.reference import LARGEST, quantize_rows
 from dflash_jax.target.packing.attention import AttentionOptions
 
 
@@ -22,24 +23,38 @@ def _runs(layout: Layout) -> Iterator[tuple[slice, int, int]]:
             yield slice(first, first + count), slot, start
 
 
+def store(
+    k: Float[Tensor, "T M D"],
+    v: Float[Tensor, "T M E"],
+    keys: Paged,
+    values: Paged,
+    places: Int[Tensor, " T"],
+) -> None:
+    """A token's place is its page times `PAGE`, plus its line in that page."""
+    at = places // PAGE, slice(None), places % PAGE
+    for new, (numbers, peaks) in ((k, keys), (v, values)):
+        if peaks is None:
+            numbers[at] = new.to(numbers.dtype)
+        else:
+            numbers[at], scales = quantize_rows(new)
+            peaks[at] = LARGEST * scales[..., 0]
+
+
 def attend(
-    q: Float[Tensor, "T N D"],
-    keys: Float[Tensor, "places M D"],
-    values: Float[Tensor, "places M E"],
-    layout: Layout,
-    options: AttentionOptions,
+    q: Float[Tensor, "T N D"], keys: Paged, values: Paged, layout: Layout, options: AttentionOptions
 ) -> Float[Tensor, "T N E"]:
     """The pass's own keys and values are in the cache already. Runs of one shape go together."""
     alike = collections.defaultdict[tuple[int, int], list[range]](list)
     for run, _, start in _runs(layout):
         tokens = range(run.start, run.stop)
         alike[len(tokens), -(-(start + len(tokens)) // PAGE)].append(tokens)
-    out = q.new_zeros(*q.shape[:2], values.shape[-1])
+    out = q.new_zeros(*q.shape[:2], values.numbers.shape[-1])
     for runs in alike.values():
         at = torch.tensor(runs)
         positions = layout.positions[at]
         places = _places(layout.table[layout.slots[at[:, 0]]], positions[:, -1:])
-        out[at] = _attention(q[at], _read(keys, places), _read(values, places), positions, options)
+        k, v = (_read(paged, places).to(q.dtype) for paged in (keys, values))
+        out[at] = _attention(q[at], k, v, positions, options)
     return out
 
 
@@ -49,12 +64,13 @@ def _places(pages: Int[Tensor, "runs pages"], last: Int[Tensor, "runs 1"]) -> In
     return pages.gather(1, positions // PAGE) * PAGE + positions % PAGE
 
 
-def _read(
-    store: Float[Tensor, "places M D"], places: Int[Tensor, "runs K"]
-) -> Float[Tensor, "runs M K D"]:
-    heads = store.shape[1]
-    rows = places[:, None] * heads + torch.arange(heads)[:, None]
-    return functional.embedding(rows, store.flatten(0, 1))
+def _read(paged: Paged, places: Int[Tensor, "runs K"]) -> Float[Tensor, "runs M K D"]:
+    heads, places = paged.numbers.shape[1], places[:, None]
+    rows = (places // PAGE * heads + torch.arange(heads)[:, None]) * PAGE + places % PAGE
+    numbers = functional.embedding(rows, paged.numbers.flatten(0, 2))
+    if paged.peaks is None:
+        return numbers
+    return numbers.float() * (paged.peaks.flatten()[rows, None] / LARGEST)
 
 
 def _attention(

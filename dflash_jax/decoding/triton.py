@@ -9,124 +9,10 @@ import triton.language as tl
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dflash_jax.decoding.layout import PAGE, Layout
-from dflash_jax.target.packing.attention import AttentionOptions
+from dflash_jax.decoding.layout import Layout
+from dflash_jax.decoding.paged_attention import attend, padded, store
 
-_NO_WINDOW = 2**30
-_TILE_BYTES = 1 << 14  # of queries or keys; a few must fit in any GPU's shared memory
-
-
-def _padded(size: int) -> int:
-    return max(16, triton.next_power_of_2(size))
-
-
-def attend(
-    q: Float[Tensor, "T N D"],
-    keys: Float[Tensor, "places M D"],
-    values: Float[Tensor, "places M E"],
-    layout: Layout,
-    options: AttentionOptions,
-) -> Float[Tensor, "T N E"]:
-    """One program for each tile of tokens and key head, which reads only that row's own keys."""
-    (tokens, heads, key_size), (_, kv_heads, value_size) = q.shape, values.shape
-    lanes = triton.next_power_of_2(heads // kv_heads)
-    block = max(16, min(64, _TILE_BYTES // (_padded(key_size) * q.element_size())))
-    tile = max(1, min(layout.stride, block // lanes))
-    out = q.new_empty(tokens, heads, value_size)
-    with torch.cuda.device_of(q):
-        _attend[tokens // tile, kv_heads](
-            q.contiguous(),
-            keys,
-            values,
-            out,
-            layout.positions,
-            layout.slots,
-            layout.table,
-            options.sinks,
-            layout.table.shape[1],
-            options.window or _NO_WINDOW,
-            options.scale,
-            options.soft_cap,
-            kv_heads=kv_heads,
-            group=heads // kv_heads,
-            lanes=lanes,
-            tile=tile,
-            queries=_padded(tile * lanes),
-            key_size=key_size,
-            key_room=_padded(key_size),
-            value_size=value_size,
-            value_room=_padded(value_size),
-            block=block,
-            page=PAGE,
-            num_stages=2,
-        )
-    return out
-
-
-@triton.jit(do_not_specialize=["table_width", "window"])
-def _attend(
-    q: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    out: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
-    table: tl.tensor,
-    sinks: tl.tensor,
-    table_width: tl.tensor,
-    window: tl.tensor,
-    scale: tl.tensor,
-    soft_cap: tl.tensor,
-    kv_heads: tl.constexpr,
-    group: tl.constexpr,
-    lanes: tl.constexpr,
-    tile: tl.constexpr,
-    queries: tl.constexpr,
-    key_size: tl.constexpr,
-    key_room: tl.constexpr,
-    value_size: tl.constexpr,
-    value_room: tl.constexpr,
-    block: tl.constexpr,
-    page: tl.constexpr,
-) -> None:
-    first, kv_head = tl.program_id(0) * tile, tl.program_id(1)
-    pair = tl.arange(0, queries)
-    token, head = first + pair // lanes, kv_head * group + pair % lanes
-    real = (pair < tile * lanes) & (pair % lanes < group)
-    at = tl.load(positions + token, mask=real, other=-1).to(tl.int32)
-    d, e = tl.arange(0, key_room)[None, :], tl.arange(0, value_room)[None, :]
-    own = (token * (kv_heads * group) + head)[:, None]
-    query = tl.load(q + own * key_size + d, mask=real[:, None] & (d < key_size), other=0)
-
-    top, total = tl.full([queries], -1e30, tl.float32), tl.zeros([queries], tl.float32)
-    if sinks is not None:
-        top, total = tl.load(sinks + head, mask=real, other=0).to(tl.float32), total + 1
-    mixed = tl.zeros([queries, value_room], tl.float32)
-    pages = table + tl.load(slots + first) * table_width
-    begin = tl.maximum(tl.load(positions + first).to(tl.int32) + 1 - window, 0)
-    end = tl.max(at) + 1
-    for start in range(begin, end, block):
-        key_at = start + tl.arange(0, block)
-        known = key_at < end
-        place = tl.load(pages + key_at // page, mask=known, other=0) * page + key_at % page
-        kept = (place * kv_heads + kv_head)[:, None]
-        key = tl.load(keys + kept * key_size + d, mask=known[:, None] & (d < key_size), other=0)
-        value = tl.load(
-            values + kept * value_size + e, mask=known[:, None] & (e < value_size), other=0
-        )
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        if soft_cap is not None:
-            scores = soft_cap * (2 * tl.sigmoid(2 * scores / soft_cap) - 1)  # tanh
-        back = at[:, None] - key_at[None, :]
-        scores = tl.where((back >= 0) & (back < window), scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        top, total = new_top, total * shrink + tl.sum(weights, 1)
-        mixed = tl.dot(
-            weights.to(value.dtype), value, mixed * shrink[:, None], input_precision="ieee"
-        )
-    mixed /= tl.maximum(total, 1e-30)[:, None]
-    tl.store(out + own * value_size + e, mixed, mask=real[:, None] & (e < value_size))
+__all__ = ["attend", "convolve", "recur", "sample", "store"]
 
 
 def convolve(
@@ -215,7 +101,7 @@ def recur(
             heads=heads,
             key_heads=(width - heads * value_size) // (2 * key_size),
             key_size=key_size,
-            key_room=_padded(key_size),
+            key_room=padded(key_size),
             value_size=value_size,
             block=block,
         )

@@ -40,8 +40,10 @@ class InProcess:
         self, chats: Iterator[ChatInProgress], known_good: Chat | None, deadline: Deadline
     ) -> Generator[Result, None, None]:
         rows, sampler = self._config.generate.concurrency, self._completions.sampler
-        demand = Demand(self._encoder.max_length, rows, sampler=sampler)
-        decoders = [choose_decoder(target, demand) for target in self._load()]
+        targets = self._load()
+        longest, in_fp8 = self._encoder.max_length, targets[0].in_fp8
+        demand = Demand(longest, rows, sampler=sampler, cache_in_fp8=in_fp8)
+        decoders = [choose_decoder(target, demand) for target in targets]
         log.info("answers: %d x %s", len(decoders), decoders[0].description)
         with side_by_side(decoders, lambda: _seconds_left(deadline)) as working:
             yield from self._write(working, chats, deadline)

@@ -17,6 +17,7 @@ from dflash_jax.errors import UserError, lacks_memory
 from dflash_jax.logs import log
 from dflash_jax.target import fp8
 from dflash_jax.target.adapter import merged, without_adapter
+from dflash_jax.target.fused import fused_forwards
 from dflash_jax.target.info import USE_SERVERS, TargetInfo, load_error
 from dflash_jax.target.packing import delta
 from dflash_jax.target.packing.attention import PACKED
@@ -66,6 +67,7 @@ class Target:
         self.device, self.dtype = self.embedding.device, self.embedding.dtype
         self.decoder, self.layers = _find_layers(model, info)
         self.delta_layers = delta.delta_layers(self.layers)
+        self.fused_forwards = fused_forwards(self.decoder)
         self._originals: dict[str, _Original] = {}
 
     @classmethod

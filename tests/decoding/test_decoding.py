@@ -10,11 +10,12 @@ from dflash_jax.decoding import Sampling, answer, passes, reference, steps, stoc
 from dflash_jax.decoding.choice import choose_decoder
 from dflash_jax.decoding.continuous import Capacity, ContinuousDecoder
 from dflash_jax.decoding.interface import Demand, Request
-from dflash_jax.decoding.layout import PADDING, PAGE, Layout
+from dflash_jax.decoding.layout import PADDING, PAGE, Layout, Paged
 from dflash_jax.decoding.stock import StockDecoder
 from dflash_jax.errors import UserError
+from dflash_jax.target.fp8.reference import FP8
+from dflash_jax.target.verify.rounding import relative_errors
 from tests.features.test_extractors import FAMILIES, load
-from tests.numeric import assert_close
 from tests.tiny_models import END, HYBRID, SLIDING, save_target
 
 KINDS = {kind: changes for kind, (changes, _) in FAMILIES.items()} | {
@@ -127,24 +128,56 @@ def test_draws_follow_the_softmax_at_their_temperature(gpus):
     assert scipy.stats.chisquare(counts, expected).pvalue > 1e-3
 
 
-@pytest.mark.gpu
+@devices
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8], ids=str)
+@pytest.mark.parametrize("stride", [1, 8])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (32, 8, 128), (24, 4, 256)])
-def test_the_attention_kernel_in_bf16_at_real_shapes(heads, kv_heads, size):
+def test_attention_over_pages_at_real_shapes(gpus, dtype, stride, heads, kv_heads, size):
+    """Each token's values have a scale of their own, from below fp8's range to above it."""
     torch.manual_seed(0)
+    device, length = torch.device("cuda" if gpus else "cpu"), 7 * PAGE
+    q, k, v = (torch.randn(2, length, n, size).bfloat16() for n in (heads, kv_heads, kv_heads))
+    v *= torch.tensor([2**-9, 2**9])[:, None, None, None] * 2 ** torch.rand(length, 1, 1)
+    table, every = torch.randperm(14).view(2, 7), torch.arange(length)
+    places = table[:, every // PAGE] * PAGE + every % PAGE
+
+    def paged():
+        peaks = torch.zeros(14, kv_heads, PAGE, device=device) if dtype == FP8 else None
+        return Paged(torch.zeros(14, kv_heads, PAGE, size, dtype=dtype, device=device), peaks)
+
+    run, cache = passes.operations(device), (paged(), paged())
+    run.store(*(x.flatten(0, 1).to(device) for x in (k, v)), *cache, places.flatten().to(device))
     positions = torch.tensor([*range(200, 221), *[PADDING] * 3, *range(8)])
-    counts = torch.zeros(32, dtype=torch.long).index_put(
-        (torch.tensor([0, 24]),), torch.tensor([21, 8])
-    )
-    table = torch.randperm(16).view(2, 8)
-    layout = Layout(positions, (torch.arange(32) >= 24).long(), counts, table, 8)
-    q, (keys, values) = torch.randn(32, heads, size), torch.randn(2, 16 * PAGE, kv_heads, size)
+    slots, is_real = (torch.arange(32) >= 24).long(), positions != PADDING
+    counts = is_real.long() if stride == 1 else torch.tensor([21, *[0] * 23, 8, *[0] * 7])
+    layout = Layout(*(x.to(device) for x in (positions, slots, counts, table)), stride)
     options = passes.AttentionOptions(size**-0.5, 150, None, None)
-    ours = passes.operations(torch.device("cuda")).attend(
-        *(x.cuda().bfloat16() for x in (q, keys, values)),
-        Layout(*(x.cuda() for x in layout[:-1]), 8),
-        options,
-    )
-    assert_close(ours.float().cpu(), reference.attend(q, keys, values, layout, options), 2e-2)
+    ours = run.attend(q[slots, positions].to(device), *cache, layout, options).cpu()
+
+    behind = every[:, None] - every
+    dense = torch.nn.functional.scaled_dot_product_attention(
+        *(x.double().transpose(1, 2) for x in (q, k, v)),
+        (behind >= 0) & (behind < 150),
+        enable_gqa=True,
+    ).transpose(1, 2)[slots, positions]
+    errors = relative_errors(ours.flatten(1), dense.flatten(1))[is_real]
+    assert errors.max() < (0.05 if dtype == FP8 else 0.01)
+    assert not ours[~is_real].any()
+
+
+@devices
+def test_a_cache_in_fp8_holds_more_and_gives_way_if_it_changes_the_logits(tmp_path, gpus):
+    folder = save_target(tmp_path, "qwen2", head_dim=64, initializer_range=0.05)
+    target, demand = load(folder, gpus, "bf16"), Demand(64, 4, cache_in_fp8=True)
+    target.use_fp8()
+    sizes = [passes.CacheShape.of(target, x).bytes_by_device(True).total() for x in (True, False)]
+    assert sizes == [4 * 2 * 2 * (64 + 4), 4 * 2 * 2 * 64 * 2]
+    assert "tokens in fp8" in choose_decoder(target, demand).description
+
+    exact = load(folder, gpus)  # in float32, whose bound no cache in fp8 meets
+    decoder, asked = choose_decoder(exact, demand), requests(3, 20)
+    assert "Its cache is not in fp8, since its logits would differ" in decoder.description
+    assert answered(decoder, asked) == [alone(exact, request) for request in asked]
 
 
 @pytest.mark.parametrize("operation", ["attend", "convolve", "recur"])

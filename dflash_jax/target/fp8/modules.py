@@ -21,11 +21,17 @@ class Fp8Linear(nn.Module):
         self.register_buffer("scales", scales.view(1, -1), persistent=False)
 
     def forward(self, x: Float[Tensor, "... in"]) -> Float[Tensor, "... out"]:
-        values, scales = _quantize_rows(x.reshape(-1, x.shape[-1]))
+        values, scales = quantize_rows(x.reshape(-1, x.shape[-1]))
+        return self.product(values, scales, x.dtype).view(*x.shape[:-1], -1)
+
+    def product(
+        self, x: Float[Tensor, "rows in"], scales: Float[Tensor, "rows 1"], dtype: torch.dtype
+    ) -> Float[Tensor, "rows out"]:
+        """Of rows that are in fp8 already."""
         out = torch._scaled_mm(
-            values, self.weight.T, scales, self.scales, out_dtype=x.dtype, use_fast_accum=x.is_cuda
+            x, self.weight.T, scales, self.scales, out_dtype=dtype, use_fast_accum=x.is_cuda
         )
-        return (out if self.bias is None else out + self.bias).view(*x.shape[:-1], -1)
+        return out if self.bias is None else out + self.bias
 
 
 def stack_names(stock: Any) -> tuple[str, str]:
@@ -67,11 +73,11 @@ class Fp8Experts(nn.Module):
 
             product = triton.routed_product
         weights = getattr(self, name), getattr(self, f"{name}_scales")
-        out, bias = product(*_quantize_rows(x), *weights, routes), getattr(self, f"{name}_bias")
+        out, bias = product(*quantize_rows(x), *weights, routes), getattr(self, f"{name}_bias")
         return out if bias is None else out + bias[routes.experts]
 
 
-def _quantize_rows(x: Float[Tensor, "rows in"]) -> tuple[Tensor, Float[Tensor, "rows 1"]]:
+def quantize_rows(x: Float[Tensor, "rows in"]) -> tuple[Tensor, Float[Tensor, "rows 1"]]:
     """The compiler fuses the plain path with what precedes it. Eager code needs a kernel."""
     if torch.compiler.is_compiling() or not x.is_cuda:
         return reference.quantize_rows(x)
