@@ -1,6 +1,6 @@
 """Triton kernels that write the paged cache and attend to it. `reference.py` says what they do."""
 
-from typing import NamedTuple
+import math
 
 import torch
 import triton
@@ -15,7 +15,7 @@ from dflash_jax.target.packing.attention import AttentionOptions
 _NO_WINDOW = 2**30
 _TILE_BYTES = 1 << 14  # of queries or keys; a few must fit in any GPU's shared memory
 _LARGEST, _LEAST_PEAK = tl.constexpr(LARGEST), tl.constexpr(LARGEST * LEAST_SCALE)
-_PAGE = tl.constexpr(PAGE)
+_PAGE, _LOG2_E = tl.constexpr(PAGE), tl.constexpr(math.log2(math.e))
 
 
 def padded(size: int) -> int:
@@ -76,24 +76,15 @@ def _store_heads(
     tl.store(numbers + kept * size + d, new.to(numbers.dtype.element_ty), real)
 
 
-class Tiling(NamedTuple):
-    block: int  # keys at a time
-    warps: int
-    stages: int
-
-
-def tiling_for(q: Tensor, keys: Paged, layout: Layout) -> Tiling:
-    block = max(16, min(64, _TILE_BYTES // (padded(q.shape[2]) * q.element_size())))
-    return Tiling(block, 4, 2)
-
-
 def attend(
     q: Float[Tensor, "T N D"], keys: Paged, values: Paged, layout: Layout, options: AttentionOptions
 ) -> Float[Tensor, "T N E"]:
     """One program for each tile of tokens and key head, which reads only that row's own keys."""
     (tokens, heads, key_size), (_, kv_heads, _, value_size) = q.shape, values.numbers.shape
-    lanes, tiling = triton.next_power_of_2(heads // kv_heads), tiling_for(q, keys, layout)
-    tile = max(1, min(layout.stride, tiling.block // lanes))
+    lanes, room = triton.next_power_of_2(heads // kv_heads), padded(key_size)
+    block = max(16, min(PAGE, _TILE_BYTES // (room * q.element_size())))
+    tile = max(1, min(layout.stride, block // lanes))
+    queries, is_small = max(8, tile * lanes), room * q.element_size() <= 256
     out = q.new_empty(tokens, heads, value_size)
     with torch.cuda.device_of(q):
         _attend[(tokens // tile * kv_heads,)](
@@ -113,14 +104,15 @@ def attend(
             group=heads // kv_heads,
             lanes=lanes,
             tile=tile,
-            queries=padded(tile * lanes),
+            queries=queries,
             key_size=key_size,
-            key_room=padded(key_size),
+            key_room=room,
             value_size=value_size,
             value_room=padded(value_size),
-            block=tiling.block,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
+            block=block,
+            # On an H200, one warp reads 4.2 TB/s in bf16 and 3.7 in fp8; four read 4.0 and 3.0.
+            num_warps=max(1, queries // 16) if is_small else 4,
+            num_stages=5 if is_small else 2,  # looking up the page takes half of them
         )
     return out
 
@@ -157,7 +149,7 @@ def _attend(
     token, head = first + pair // lanes, kv_head * group + pair % lanes
     real = (pair < tile * lanes) & (pair % lanes < group)
     at = tl.load(positions + token, mask=real, other=-1).to(tl.int32)
-    d, e = tl.arange(0, key_room)[None, :], tl.arange(0, value_room)[None, :]
+    d = tl.arange(0, key_room)[None, :]
     own = (token * (kv_heads * group) + head)[:, None]
     query = tl.load(q + own * key_size + d, mask=real[:, None] & (d < key_size), other=0)
     if key_peaks is not None:
@@ -165,38 +157,53 @@ def _attend(
 
     top, total = tl.full([queries], -1e30, tl.float32), tl.zeros([queries], tl.float32)
     if sinks is not None:
-        top, total = tl.load(sinks + head, mask=real, other=0).to(tl.float32), total + 1
-    mixed = tl.zeros([queries, value_room], tl.float32)
-    pages = table + tl.load(slots + first) * table_width
+        top, total = _LOG2_E * tl.load(sinks + head, mask=real, other=0).to(tl.float32), total + 1
+    # Shared memory transposes only 16-bit numbers quickly, so values in fp8 are read in pairs.
+    step: tl.constexpr = 1 if value_peaks is None else 2
+    e = tl.arange(0, value_room // step)[None, :]
+    mixed = tl.zeros([queries, value_room // step], tl.float32)
+    odd = tl.zeros([queries, value_room // step], tl.float32)
+    pages, line = table + tl.load(slots + first) * table_width, tl.arange(0, block)
     begin = tl.maximum(tl.load(positions + first).to(tl.int32) + 1 - window, 0)
-    end = tl.max(at) + 1
-    for number in range(begin // block, tl.cdiv(end, block)):
-        key_at = number * block + tl.arange(0, block)
-        known = key_at < end
-        if block <= _PAGE:
-            page = tl.load(pages + number * block // _PAGE)
+    for number in range(begin // block, tl.cdiv(tl.max(at) + 1, block)):
+        page = tl.load(pages + number * block // _PAGE)
+        kept = (page * kv_heads + kv_head) * _PAGE + number * block % _PAGE
+        key = tl.load(keys + kept * key_size + (line[:, None] * key_size + d), d < key_size, 0.0)
+        scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee")
+        if key_peaks is None:
+            scores *= scale * _LOG2_E
         else:
-            page = tl.load(pages + key_at // _PAGE, mask=known, other=0)
-        kept = (page * kv_heads + kv_head) * _PAGE + key_at % _PAGE
-        key = tl.load(keys + kept[:, None] * key_size + d, known[:, None] & (d < key_size), 0.0)
-        value = tl.load(
-            values + kept[:, None] * value_size + e, known[:, None] & (e < value_size), 0.0
-        )
-        scores = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee") * scale
-        if key_peaks is not None:
-            scores *= tl.load(key_peaks + kept, known, other=0)[None, :] * (1 / _LARGEST)
+            scores *= tl.load(key_peaks + kept + line)[None, :] * (scale * (_LOG2_E / _LARGEST))
         if soft_cap is not None:
-            scores = soft_cap * (2 * tl.sigmoid(2 * scores / soft_cap) - 1)  # tanh
-        back = at[:, None] - key_at[None, :]
+            cap = soft_cap * _LOG2_E
+            scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)  # tanh
+        back = at[:, None] - (number * block + line)[None, :]
         scores = tl.where((back >= 0) & (back < window), scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * shrink + tl.sum(weights, 1)
-        if value_peaks is not None:  # divided by `_LARGEST` last, or they would underflow
-            weights *= tl.load(value_peaks + kept, known, other=0)[None, :]
-        mixed *= shrink[:, None]
-        mixed = tl.dot(weights.to(query.dtype), value.to(query.dtype), mixed, "ieee")
+
+        width: tl.constexpr = value_size // step
+        within = line[:, None] * width + e
+        if value_peaks is None:
+            value = tl.load(values + kept * width + within, e < width, 0.0)
+            mixed = tl.dot(weights.to(value.dtype), value, mixed * shrink[:, None], "ieee")
+        else:
+            pairs = values.to(tl.pointer_type(tl.int16))
+            value = tl.load(pairs + kept * width + within, e < width, 0)
+            # They are divided by `_LARGEST` last, or they would underflow.
+            shares = (weights * tl.load(value_peaks + kept + line)[None, :]).to(tl.float16)
+            mixed = tl.dot(shares, _low_byte(value), mixed * shrink[:, None])
+            odd = tl.dot(shares, _low_byte(value >> 8), odd * shrink[:, None])
+
+    share = 1 / tl.maximum(total, 1e-30)[:, None]
+    place, wanted = out + own * value_size + step * e, real[:, None] & (step * e < value_size)
     if value_peaks is not None:
-        total *= _LARGEST
-    mixed /= tl.maximum(total, 1e-30)[:, None]
-    tl.store(out + own * value_size + e, mixed, mask=real[:, None] & (e < value_size))
+        share /= _LARGEST
+        tl.store(place + 1, odd * share, wanted)
+    tl.store(place, mixed * share, wanted)
+
+
+@triton.jit
+def _low_byte(pairs: tl.tensor) -> tl.tensor:
+    return pairs.to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)

@@ -78,11 +78,13 @@ class CacheShape:
         return total
 
     def allocate(self, slots: int, pages: int) -> list[Tensor]:
-        """Nothing is read before it is written. Page 0 takes the keys and values of padding."""
-        return [
+        """Page 0 takes the keys and values of padding."""
+        cache = [
             torch.empty(pages if per_token else slots, *shape, dtype=dtype, device=device)
             for shape, dtype, device, per_token in self.stores
         ]
+        # A GPU reads whole pages, and what it gives no weight must still be a number.
+        return [store.zero_() if store.is_cuda else store for store in cache]
 
 
 class Pass:

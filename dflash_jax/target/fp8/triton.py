@@ -50,7 +50,7 @@ def routed_product(
     out = x.new_empty(count, width, dtype=torch.bfloat16)
     rows = _TILE if count >= _TILE * experts else _TILE // 2
     tiles = count // rows + min(experts, count)  # each expert's last one may be partly empty
-    with torch.cuda.device_of(x):
+    with torch.cuda.device(x.device.index):  # torch.compile cannot trace `device_of`
         _multiply_tile[(tiles * -(-width // _TILE),)](
             x.contiguous(),
             x_scales,
