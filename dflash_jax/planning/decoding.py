@@ -42,7 +42,10 @@ class Decoding:
         )
 
     def flops(self, tokens: float) -> float:
-        return 2 * tokens * (self.shared + self.chosen * self.expert_weights)
+        return 2 * tokens * self.shared + self.routed_flops(tokens)
+
+    def routed_flops(self, tokens: float) -> float:
+        return 2 * tokens * self.chosen * self.expert_weights
 
     def weight_bytes(self, item: int, requests: float = math.inf, tokens: int = 1) -> float:
         """The bytes of weights that a pass over so many tokens of each request reads, or all."""

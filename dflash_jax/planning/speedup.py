@@ -20,6 +20,9 @@ CONCURRENCIES = 1, 8, 32
 _SEARCHED = [*range(1, 16), *(m << e for e in range(1, 7) for m in range(8, 16)), 1024]
 _READING, _MULTIPLYING = 0.9, 0.7  # shares of the data sheet's rates
 _LAYER_SECONDS = 52e-6
+_ROUTING_COST = (
+    2.0  # of routed experts' products: their tokens' moves, and tiles that stay part empty
+)
 _ROUND_SECONDS, _CPU_ROUND_SECONDS = 0.7e-3, 8e-3
 _BYTES_PER_RANKED_LOGIT = 48  # what a search for a slot's top tokens costs, as memory traffic
 # Rejection sampling: its kernels' launches, and their passes over the block's logits.
@@ -82,8 +85,11 @@ class Engine:
         read = model.weight_bytes(self._item, requests, tokens) + requests * cached
         bandwidth = _READING * self.gpu.bandwidth
         reading = read / bandwidth
-        multiplying = model.flops(requests * tokens) / (_MULTIPLYING * self.gpu.flops)
-        work = math.hypot(reading, multiplying) if self.gpu.capability else reading + multiplying
+        rate = _MULTIPLYING * self.gpu.flops
+        multiplying = model.flops(requests * tokens) / rate
+        routing = _ROUTING_COST * model.routed_flops(requests * tokens) / rate
+        overlapped = math.hypot(reading, multiplying) + routing
+        work = overlapped if self.gpu.capability else reading + multiplying
         ranking = requests * tokens * model.ranked_logits * _BYTES_PER_RANKED_LOGIT / bandwidth
         return model.layers * _LAYER_SECONDS + (work + ranking) / self.gpus
 

@@ -15,6 +15,7 @@ from dflash_jax.settings.architecture import derive_spec
 from dflash_jax.settings.sizes import engine_for
 from dflash_jax.target.info import TargetInfo
 from dflash_jax.target.size import decoding_counts
+from scripts.benchmarks import serving
 from scripts.benchmarks.shapes import TARGETS
 
 LOADS = 1, 8, 32
@@ -61,6 +62,16 @@ def estimate(model, card, context, tokens, requests, accept_length, **drafter):
 def test_it_is_within_a_tenth_of_what_vllm_gave_on_an_h200(kind, tokens, accept_length, measured):
     found = [estimate("qwen3-8b", "h200", 224, tokens, n, accept_length, kind=kind) for n in LOADS]
     assert found == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "measured"), [("dflash", [1.84, 2.70, 3.68]), ("dflash2", [1.78, 2.64, 3.57])]
+)
+def test_it_is_as_near_for_experts_that_vllm_routed_at_random(kind, measured):
+    config = transformers.AutoConfig.for_model(**TARGETS["qwen3-30b-a3b"])
+    info = TargetInfo("", False, config, None, frozenset(), None, {})
+    engine = serving.estimate(info, serving.Case(kind, 15, 6), GPUS["h200"])
+    assert [6 / engine.break_even(n, 15) for n in LOADS] == pytest.approx(measured, rel=0.1)
 
 
 def test_dflash2_costs_what_vllm_showed_beside_a_plain_drafter():
