@@ -2,6 +2,8 @@
 #   python -m dflash_jax.train paper --target MODEL --data chats.jsonl --out runs/paper
 #
 # docs/recipes.md compares it with the default. qwen3-8b.yaml also has the paper's anchors.
+data:
+  reuse: 1 # whole epochs
 loss:
   terms: {ce: 1}
   weighting: decay

@@ -36,7 +36,7 @@ from dflash_jax.data.sources import Dataset, find_data
 from dflash_jax.errors import UserError
 from dflash_jax.evaluation.summary import Bench, Evaluation, Tuned
 from dflash_jax.files import cache_home
-from dflash_jax.generation.job import GeneratedChats, generate, output_path
+from dflash_jax.generation.job import GeneratedChats, answering, finish, output_path
 from dflash_jax.logs import duration, log
 from dflash_jax.planning.gpus import read_gpu
 from dflash_jax.run.folder import RunFolder
@@ -297,7 +297,7 @@ def generate_chats(
     if asked.answering_servers and dataset and not asked.target.chat_template:
         from dflash_jax.generation.server import Servers
 
-        return generate(asked, dataset, path, Servers(asked))
+        return finish(answering(asked, dataset, path), Servers(asked))
 
     from dflash_jax.commands.generate import generate_with_target
 

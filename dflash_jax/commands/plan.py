@@ -141,11 +141,12 @@ def _on_split(estimator: Estimator, data: _Data, split: Split) -> tuple[Resolved
         return run, found
     most = math.inf if train.is_open_ended else run.steps
     run = dataclasses.replace(run, steps=0)
-    for _ in range(3):  # evaluations and checkpoints grow with the steps
+    for _ in range(8):  # evaluations, checkpoints and the reuse of features grow with the steps
         around = estimator.overheads(run, found, data.survey.tokens, data.is_unwritten)
         fitting = (60 * train.minutes - sum(around.values())) / (found["step_ms"] / 1e3)
         run = dataclasses.replace(run, steps=int(np.clip(fitting, 0, most)))
-    return run, estimator.by_steps(run, data.survey, split)
+        found = estimator.by_steps(run, data.survey, split)
+    return run, found
 
 
 def _whole_job(

@@ -11,16 +11,17 @@ from dflash_jax.run.placement import find_machine, place
 from dflash_jax.run.request import RunRequest
 from dflash_jax.run.result import TrainedRun
 from dflash_jax.run.session import open_session
-from dflash_jax.run.stages.chats import write_chats
+from dflash_jax.run.stages.chats import writing_chats
 from dflash_jax.run.stages.conclusion import conclude
 from dflash_jax.run.stages.features import open_features
+from dflash_jax.run.stages.memory import divide_memory
 from dflash_jax.run.stages.outputs import claim_folder, open_outputs
 from dflash_jax.run.stages.programs import compiling
 from dflash_jax.run.stages.resolution import resolve_run
 from dflash_jax.run.stages.schedule import decide_steps
 from dflash_jax.run.stages.settle import refuse_spent_minutes, settle
 from dflash_jax.run.stages.target import connect_servers, download_ahead, open_target
-from dflash_jax.run.stages.tokens import tokenize
+from dflash_jax.run.stages.tokens import tokenized
 from dflash_jax.run.start import find_start
 from dflash_jax.runtime.cluster import Cluster
 from dflash_jax.runtime.isolation import library_defaults
@@ -46,19 +47,20 @@ def train(
         session = stack.enter_context(open_session(job, cluster, placement, clock, early_log))
 
         start = find_start(job)
-        written = write_chats(job, start.step, session)
-        data = tokenize(job, start.record, written.grown_at, session)
-        run = resolve_run(job, written.config, data, start, session)
+        written = stack.enter_context(writing_chats(job, start.step, session))
+        data = stack.enter_context(tokenized(job, written, start.record, session))
+        run = resolve_run(job, written, data, start, session)
 
         with compiling(run, placement.mesh) as compilation:
             replicas = open_target(run, data, start, served or written.replicas, session)
-            claim_folder(run, data, start, session)
-            features = open_features(run, data, start, replicas, session)
+            memory = divide_memory(run, written, data, start, session)
+            claim_folder(run := memory.run, data, start, session)
+            features = open_features(memory, data, start, replicas, session)
             programs = compilation.finish(run, features, session)
         batches_of = functools.partial(
-            Batches, data.corpus.stream, features.sources, placement.mesh
+            Batches, data.stream, features.sources, features.kept, placement.mesh
         )
-        scheduled = decide_steps(job, run, start, programs, batches_of, session)
+        scheduled = decide_steps(job, run, data.stream, start, programs, batches_of, session)
 
         run, validation = scheduled.run, programs.validation
         outputs = stack.enter_context(

@@ -118,7 +118,15 @@ class DataConfig(_Section, frozen=True):
         False, "Keep the target's features on disk: true for the run folder, or a folder to share."
     )
     features_in_memory: Switch = _key(
-        True, "Keep features in the GPUs' spare memory, if that holds a quarter of an epoch."
+        True, "Keep features in the GPUs' spare memory, and in up to 40% of the host's."
+    )
+    reuse: Unset[Annotated[float, Number(1, 1000)]] = _key(
+        None,
+        "Uses of a pack before it leaves the window; 1 is plain epochs. Default: up to 6.",
+        fixed=True,
+    )
+    reuse_window: Unset[Count] = _key(
+        None, "Packs that are in use at a time. Default: as many as memory holds.", fixed=True
     )
 
 

@@ -87,9 +87,10 @@ class Corpus:
             epoch = mix(store, self.documents, asked.path, asked.weights, seed)
         self.stream = PackStream(store, epoch, pack_tokens, seed)
 
-    def unseen(self, prompts: list[list[int]]) -> list[list[int]]:
-        """Those that open no chat which is trained on."""
-        is_seen = np.isin(groups_of(prompts), self.store.groups[self.documents])
+    def unseen(self, prompts: list[list[int]], further: Sequence[int] = ()) -> list[list[int]]:
+        """Those that open no chat which is trained on, nor one of the `further` groups."""
+        groups = np.append(self.store.groups[self.documents], np.array(further, np.uint64))
+        is_seen = np.isin(groups_of(prompts), groups)
         return [prompt for prompt, seen in zip(prompts, is_seen, strict=True) if not seen]
 
     def counts(self, vocab_size: int) -> DataCounts:

@@ -80,16 +80,22 @@ class PackStream:
         self.fill = store.lengths[documents].sum() / (size * len(groups))
 
     def __getitem__(self, index: int) -> Pack:
-        epoch, place = divmod(index, self.per_epoch)
-        number = _order(self._seed, epoch, self.per_epoch)[place]
-        documents = self._documents[self._starts[number] : self._starts[number + 1]]
-        return pack_of(self._store, documents.tolist(), self.size)
+        return pack_of(self._store, self.documents(index), self.size)
+
+    def documents(self, index: int) -> list[int]:
+        number = shuffled_pack(self._seed, index, self.per_epoch)
+        return self._documents[self._starts[number] : self._starts[number + 1]].tolist()
 
 
 def pack_of(store: TokenStore, documents: Sequence[int], size: int) -> Pack:
     return make_pack(map(store.document, documents), size)._replace(documents=documents)
 
 
-@functools.lru_cache(maxsize=2)
+def shuffled_pack(seed: int, index: int, per_epoch: int) -> int:
+    epoch, place = divmod(index, per_epoch)
+    return int(_order(seed, epoch, per_epoch)[place])
+
+
+@functools.lru_cache(maxsize=4)
 def _order(seed: int, epoch: int, packs: int) -> np.ndarray:
     return np.random.default_rng([seed, 1, epoch]).permutation(packs)

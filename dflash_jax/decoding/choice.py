@@ -41,9 +41,9 @@ def _continuous(target: Target, demand: Demand) -> ContinuousDecoder:
     if demand.max_length > (longest := target.info.longest_document):
         raise CannotPack(f"LongRoPE would change all rows once one passes {longest} tokens")
     with taking_documents(target, target.info.depth):
-        shape = CacheShape.of(target, demand.cache_in_fp8)
+        shape = CacheShape.of(target, demand.cache_in_fp8, demand.taps)
     require_windows(target, target.info.depth, shape.windows)
-    if not shape.stores:
+    if len(shape.stores) == bool(demand.taps):
         raise CannotPack("it takes no custom attention")
 
     probe_length = max(_PROBES) + _PROBE_ANSWER

@@ -7,9 +7,12 @@ decision depends on timing, so the same requests give the same batches.
 
 import collections
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from dflash_jax.config.sampler import GREEDY, Sampler
 from dflash_jax.decoding.interface import Demand, Request
@@ -36,7 +39,7 @@ class Capacity(NamedTuple):
 def capacity_for(shape: CacheShape, demand: Demand) -> Capacity:
     """As many rows and pages as the free memory holds, on the device that has least room."""
     token_bytes, row_bytes = shape.bytes_by_device(True), shape.bytes_by_device(False)
-    room = {device: free_bytes(device, demand.memory_share) for device in token_bytes}
+    room = {device: free_bytes(device, demand) for device in token_bytes}
     most = _GPU_ROWS if any(device.type == "cuda" for device in room) else _CPU_ROWS
     typical = min(demand.max_length, _TYPICAL) + PAGE
     fitting = min(free // (row_bytes[d] + typical * token_bytes[d]) for d, free in room.items())
@@ -48,13 +51,14 @@ def capacity_for(shape: CacheShape, demand: Demand) -> Capacity:
     return Capacity(slots, 1 + max(tokens // PAGE, 8))
 
 
-def free_bytes(device: torch.device, share: float) -> int:
+def free_bytes(device: torch.device, demand: Demand) -> int:
     """The usable memory, in steps of 256 MiB so that the batch seldom differs between runs."""
     if device.type != "cuda":
         return _CPU_BYTES
     torch.cuda.empty_cache()
     free = torch.cuda.mem_get_info(device)[0]
-    usable = int(share * max(0.97 * free - _WORKING_BYTES, 0.25 * free))
+    share = demand.memory_share * max(0.97 * free - _WORKING_BYTES, 0.25 * free)
+    usable = int(min(share, max(demand.most_bytes - _WORKING_BYTES, 0.25 * demand.most_bytes)))
     return usable - usable % (1 << 28) or usable
 
 
@@ -82,6 +86,9 @@ class ContinuousDecoder:
         self._free_pages = list(reversed(range(1, capacity.pages)))
         self._waiting = collections.deque[Request]()
         self._running: list[_Row] = []  # oldest first
+        self._has_features = bool(shape.taps)
+        self._lent = 0  # pages of ended rows whose features are yet to be taken
+        self._returned = collections.deque[list[int]]()  # by any thread
         tokens = (capacity.pages - 1) * PAGE
         self.description = f"continuous batching of {capacity.slots} rows and {tokens:,} tokens"
         self.description += " in fp8" * shape.in_fp8
@@ -100,11 +107,18 @@ class ContinuousDecoder:
         self._waiting.append(request)
 
     def launch(self) -> None:
+        while self._returned:
+            self._lent -= len(self._returned[0])
+            self._free_pages += self._returned.popleft()
+        with self.steps.own_queue():
+            self._launch()
+
+    def _launch(self) -> None:
         entries: list[tuple[int, int, int]] = []
         self._grow_running(entries)
         admitted = self._admit(entries)
         if not self._running:
-            if self._waiting:
+            if self._waiting and not self._lent:
                 raise UserError(
                     f"The memory beside the target holds {(self._capacity.pages - 1) * PAGE:,} "
                     f"tokens, and a chat has reached {self._waiting[0].length:,}. Lower "
@@ -134,14 +148,14 @@ class ContinuousDecoder:
         ended, going_on = [], []
         for row, tokens in zip(self._running, self.steps.written(), strict=True):
             if row.should_abort or row.request.extend(tokens):
-                ended.append(self._release(row))
+                ended.append(self._end(row))
             else:
                 going_on.append(row)
         self._running = going_on
         return ended
 
     def drain(self) -> list[Request]:
-        rest = [*map(self._release, self._running), *self._waiting]
+        rest = [*map(self._end, self._running), *self._waiting]
         self._running, self._waiting = [], collections.deque()
         return rest
 
@@ -175,6 +189,18 @@ class ContinuousDecoder:
         for _ in range(count):
             entries.append((row.slot, len(row.pages), self._free_pages[-1]))
             row.pages.append(self._free_pages.pop())
+
+    def _end(self, row: _Row) -> Request:
+        if self._has_features and row.request.wants_features:
+            take = functools.partial(self._take_features, row.pages, row.request.length)
+            row.request.take_features, self._lent = take, self._lent + len(row.pages)
+            row.pages = []
+        return self._release(row)
+
+    def _take_features(self, pages: list[int], length: int) -> Float[Tensor, "length F"]:
+        features = self.steps.features(pages, length)
+        self._returned.append(pages)
+        return features
 
     def _release(self, row: _Row) -> Request:
         self._free_slots.append(row.slot)

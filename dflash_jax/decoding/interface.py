@@ -1,8 +1,12 @@
 """What a decoder is asked for, and how it is driven."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
+
+from jaxtyping import Float
+from torch import Tensor
 
 from dflash_jax.config.sampler import GREEDY, Sampler
 
@@ -19,6 +23,9 @@ class Request:
     should_abort: Callable[[list[int]], bool] | None = None  # asked now and then; true cuts it
     owner: Any = None  # for the caller's use
     answer: list[int] = dataclasses.field(default_factory=list)
+    wants_features: bool = False
+    # If the decoder has them at the end. It keeps the row's pages until this has been called, once.
+    take_features: Callable[[], Float[Tensor, "length F"]] | None = None
 
     @property
     def length(self) -> int:
@@ -44,6 +51,8 @@ class Demand(NamedTuple):
     memory_share: float = 1.0  # of what is free
     sampler: Sampler = GREEDY  # the only one with filters or penalties
     cache_in_fp8: bool = False
+    taps: tuple[int, ...] = ()  # whose features requests may want
+    most_bytes: float = math.inf  # of each GPU
 
 
 class Decoder(Protocol):

@@ -45,14 +45,18 @@ class CacheShape:
     """What the layers keep. It learns that by standing in for a `Pass` of one token."""
 
     in_fp8: bool = False  # keys and values
+    taps: tuple[int, ...] = ()  # their features are the last store
     stores: list[_Store] = dataclasses.field(default_factory=list)
     windows: set[int | None] = dataclasses.field(default_factory=set)
 
     @classmethod
-    def of(cls, target: Target, in_fp8: bool = False) -> "CacheShape":
-        shape, zero = cls(in_fp8), torch.zeros(1, dtype=torch.long, device=target.device)
-        final_states(target, zero, zero, shape)
+    def of(cls, target: Target, in_fp8: bool = False, taps: tuple[int, ...] = ()) -> "CacheShape":
+        shape, zero = cls(in_fp8, taps), torch.zeros(1, dtype=torch.long, device=target.device)
+        final_states(target, zero, zero, shape, taps)
         return shape
+
+    def keep(self, features: Float[Tensor, "T F"]) -> None:
+        self.stores.append(_Store((PAGE, features.shape[1]), features.dtype, features.device, True))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         self.windows.add(options.window)
@@ -107,6 +111,9 @@ class Pass:
         mixed = run.convolve(inputs, layer.conv1d.weight[:, 0], kept, layout)
         return run.recur(mixed, gate, beta, states, layout)
 
+    def keep(self, features: Float[Tensor, "T F"]) -> None:
+        next(self._stores).flatten(0, 1)[self._places] = features
+
     def _next_paged(self) -> Paged:
         numbers = next(self._stores)
         return Paged(numbers, next(self._stores) if numbers.dtype == FP8 else None)
@@ -125,10 +132,16 @@ def final_states(
     tokens: Int[Tensor, " T"],
     positions: Int[Tensor, " T"],
     documents: Pass | CacheShape,
+    taps: tuple[int, ...],
 ) -> Float[Tensor, "T H"]:
+    """The features of any `taps` go into the cache."""
+    width = target.head.shape[1]
     with target.packing(), fusing(target.fused_forwards):
         inputs = {"position_ids": positions.clamp(min=0)[None], "documents": documents}
-        return target.decoder(input_ids=tokens[None], use_cache=False, **inputs)[0][0]
+        states = target.tap(sorted({*taps, target.info.depth}), tokens[None], **inputs)[0]
+    if taps:
+        documents.keep(states[:, : len(taps) * width])
+    return states[:, -width:]
 
 
 @torch.no_grad()

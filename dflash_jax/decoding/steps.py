@@ -1,5 +1,6 @@
 """The device's side of continuous batching: prefill passes, and rounds of decoding steps."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ class Rows(NamedTuple):
 
 
 class Steps:
-    """Everything but `written` only queues work on the device."""
+    """Everything but `written` only queues work on the device. Call it within `own_queue`."""
 
     def __init__(
         self,
@@ -45,31 +46,39 @@ class Steps:
         max_length: int,
         sampler: Sampler,
     ) -> None:
-        self._target, device = target, target.device
-        self._cache = shape.allocate(slots, pages)
-        width = min(pages, -(-max_length // PAGE))
-        self._table = torch.zeros(slots, width, dtype=torch.long, device=device)
+        self._target, self._taps, device = target, shape.taps, target.device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        width, room = min(pages, -(-max_length // PAGE)), _graph_size(slots)
+        with self.own_queue():  # or memory that is freed during a round could be handed out again
+            self._cache = shape.allocate(slots, pages)
+            self._table = torch.zeros(slots, width, dtype=torch.long, device=device)
+            # Each slot's tokens, if penalties need them. A last row takes those of padding.
+            self._history = self._table.new_zeros(
+                slots + 1, width * PAGE if sampler.penalizes else 1
+            )
+            # A graph reads and writes these in place. Each is a tensor of its own, so is aligned.
+            self._rows: Any = Rows._make(
+                torch.zeros(room, dtype=dtype, device=device)
+                for dtype in [torch.long] * 6 + [torch.float32]
+            )
+            self.states = target.embedding.new_zeros(room, target.head.shape[1])  # of the last step
         self._sampler = sampler
-        # Each slot's tokens, if penalties need them. A last row takes those of padding.
-        self._history = self._table.new_zeros(slots + 1, width * PAGE if sampler.penalizes else 1)
-        # A graph reads and writes these in place. Each is a tensor of its own, and so is aligned.
-        room = _graph_size(slots)
-        self._rows: Any = Rows._make(
-            torch.zeros(room, dtype=dtype, device=device)
-            for dtype in [torch.long] * 6 + [torch.float32]
-        )
-        self.states: Float[Tensor, "rows H"] = target.embedding.new_zeros(  # of the last step
-            room, target.head.shape[1]
-        )
         self._graphs: dict[int, torch.cuda.CUDAGraph] | None = None
         self._written: list[Tensor] = []
 
+    def own_queue(self) -> contextlib.AbstractContextManager[Any]:
+        """Work within this follows all that is queued, and holds up no later work of others."""
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream(self._target.device))
+        return torch.cuda.stream(self._stream)
+
     def use_graphs(self) -> None:
         """Raises if a step waits for the host, as some mixtures of experts do."""
-        self._stream = torch.cuda.Stream(self._target.device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._rows.positions.fill_(PADDING)
-        self._graphs = {_LEAST_ROWS: self._step_and_capture(_LEAST_ROWS)}
+        with self.own_queue():
+            self._rows.positions.fill_(PADDING)
+            self._graphs = {_LEAST_ROWS: self._step_and_capture(_LEAST_ROWS)}
+            torch.cuda.current_stream().synchronize()  # the caller may now change the weights
 
     def allot(self, entries: list[tuple[int, int, int]]) -> None:
         """Each entry is a slot, the number of one of its pages, and that page."""
@@ -97,7 +106,7 @@ class Steps:
         tokens, positions, slots, counts = staged(pack, self._target.device)
         layout = Layout(positions, slots, counts, self._table, _PREFILL_STRIDE)
         self._remember(tokens, positions, slots)
-        final_states(self._target, tokens, positions, Pass(layout, self._cache))
+        final_states(self._target, tokens, positions, Pass(layout, self._cache), self._taps)
 
     def decode(self, rows: Rows, steps: int) -> None:
         count = len(rows.tokens)
@@ -110,22 +119,27 @@ class Steps:
             if self._graphs is None:
                 self._step(size)
             elif size in self._graphs:
-                with torch.cuda.device(self._target.device):
-                    self._graphs[size].replay()
+                self._graphs[size].replay()
             else:
                 self._graphs[size] = self._step_and_capture(size)
             self._written.append(self._rows.tokens[:count].clone())
 
     def written(self) -> list[list[int]]:
         """Each row's tokens from the last round. Those past its end mean nothing."""
-        return torch.stack(self._written, dim=1).tolist()
+        with torch.cuda.stream(self._stream):
+            return torch.stack(self._written, dim=1).tolist()
+
+    def features(self, pages: list[int], length: int) -> Float[Tensor, "length F"]:
+        """Of a row that has ended, on the caller's queue. Nothing reads those of its last token."""
+        found = self._cache[-1][staged(np.array(pages), self._target.device)].flatten(0, 1)
+        return torch.nn.functional.pad(found[: length - 1], (0, 0, 0, 1))
 
     def _step(self, size: int) -> None:
         target, rows = self._target, Rows._make(tensor[:size] for tensor in self._rows)
         tokens, positions, ends, slots, seeds, starts, temperatures = map(torch.as_tensor, rows)
         live = positions != PADDING
         layout = Layout(positions, slots, live.long(), self._table, stride=1)
-        states = final_states(target, tokens, positions, Pass(layout, self._cache))
+        states = final_states(target, tokens, positions, Pass(layout, self._cache), self._taps)
         self.states[:size] = states
         self._remember(tokens, positions, slots)
         logits, sample = logits_of(target, states), operations(target.device).sample
@@ -148,17 +162,14 @@ class Steps:
 
     def _step_and_capture(self, size: int) -> torch.cuda.CUDAGraph:
         """The step also compiles the kernels and sets up the libraries, which a capture may not."""
-        graph, own = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._target.device)
-        self._stream.wait_stream(own)
-        with torch.cuda.stream(self._stream):
+        graph = torch.cuda.CUDAGraph()
+        self._step(size)
+        # JAX may be at work on another thread; only this one's CUDA calls concern the graph.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
             self._step(size)
-            own.wait_stream(self._stream)
-            # JAX may be compiling on another thread; only this one's CUDA calls concern the graph.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                self._step(size)
-            finally:
-                graph.capture_end()
+        finally:
+            graph.capture_end()
         return graph
 
 

@@ -23,7 +23,7 @@ class StockDecoder:
         self._rows = min(demand.rows or _BATCH_ROWS, _BATCH_ROWS)
         cached = sum(width for width, _ in decoding_counts(target.info)["caches"])
         # Half of the memory is left for reading the prompts, which happens all at once.
-        room = free_bytes(target.device, demand.memory_share) // 2
+        room = free_bytes(target.device, demand) // 2
         self._tokens = min(_BATCH_TOKENS, room // max(cached * target.dtype.itemsize, 1))
         self._waiting: list[Request] = []
         self.description = f"transformers' generate, in batches of {self._rows}"

@@ -1,46 +1,126 @@
-"""Features that stay in the memory of the GPUs that made them. Every epoch has the same packs."""
+"""Features that stay in memory: the replicas' GPUs' spare memory, and then the host's."""
 
+import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from dflash_jax.data.packs import Pack, PackStream
-from dflash_jax.features.sources import FeatureSource
-from dflash_jax.frontend import progress
+from dflash_jax.data.packs import Pack
+from dflash_jax.target.packing.attention import document_spans
 
-Kept = dict[tuple[int, ...], Float[Tensor, "T F"]]  # by a pack's documents
-
-
-def keep(replicas: Sequence[FeatureSource], count: int) -> list[FeatureSource]:
-    """Sources that between them keep the first so many packs, if they are asked in turn."""
-    kept: Kept = {}
-    return [
-        _Keeping(replica, len(range(turn, count, len(replicas))), kept)
-        for turn, replica in enumerate(replicas)
-    ]
+HOST = -1  # in place of a GPU's number
+_PAGE = 32  # tokens
+_CHUNK_BYTES = 1 << 28  # taken at a time; torch rounds pinned memory up to a power of two
 
 
-def compute_ahead(sources: Sequence[FeatureSource], stream: PackStream, count: int) -> None:
-    """Fills the sources that `keep` gave. A run by the clock needs one pace in all its epochs."""
-    with progress("Computing features", count) as advance:
-        for index in range(count):
-            sources[index % len(sources)].features(stream[index])
-            advance(1)
+class _Stretch(NamedTuple):
+    """The features of consecutive tokens."""
+
+    device: torch.device  # whose queue alone reads and writes its pages
+    pages: list[Float[Tensor, "PAGE F"]]
+    length: int
 
 
-class _Keeping(FeatureSource):
-    def __init__(self, replica: FeatureSource, share: int, kept: Kept) -> None:
-        self._replica, self._share, self._kept = replica, share, kept
-        self._vacant: list[Tensor] | None = None
-        self.is_eager = replica.is_eager
+class KeptFeatures:
+    """Holds packs, and chats that the target has just written. One thread uses it at a time.
 
-    def features(self, pack: Pack) -> Float[Tensor, "T F"]:
-        if (key := tuple(pack.documents)) in self._kept:
-            return self._kept[key]
-        found = self._replica.features(pack)
-        if self._vacant is None:  # all at once, so that memory cannot run out deep in the run
-            self._vacant = list(found.new_empty(self._share, *found.shape))
-        if self._vacant:
-            self._kept[key] = self._vacant.pop().copy_(found)
+    Args:
+        spare: the bytes that it may still take, by GPU and for the `HOST`.
+    """
+
+    def __init__(self, width: int, dtype: torch.dtype, spare: dict[int, int]) -> None:
+        self._width, self._dtype, self.spare = width, dtype, spare
+        self._page_bytes, self._pages = _PAGE * width * dtype.itemsize, 0
+        self._free: dict[torch.device, list[Tensor]] = {}
+        self._packs: dict[tuple[int, ...], list[_Stretch]] = {}  # by their documents
+        self._written: dict[bytes, list[_Stretch]] = {}  # by their tokens, oldest first
+
+    @property
+    def total_bytes(self) -> int:
+        """What it has taken, and may still take."""
+        return self._pages * self._page_bytes + sum(self.spare.values())
+
+    def holds(self, documents: Sequence[int]) -> bool:
+        return tuple(documents) in self._packs
+
+    def get(self, pack: Pack) -> Float[Tensor, "T F"] | None:
+        if not (stretches := self._packs.get(tuple(pack.documents)) or self._adopt(pack)):
+            return None
+        device = stretches[0].device
+        pieces = [
+            page[: length - first].to(own, non_blocking=True).to(device)
+            for own, pages, length in stretches
+            for first, page in zip(range(0, length, _PAGE), pages, strict=True)
+        ]
+        return torch.cat([*pieces, pieces[0].new_zeros(len(pack.tokens) - pack.used, self._width)])
+
+    def put(self, pack: Pack, features: Float[Tensor, "T F"]) -> None:
+        """Does nothing if there is no room."""
+        if stretch := self._copied(features[: pack.used]):
+            self._packs[tuple(pack.documents)] = [stretch]
+
+    def drop(self, pack: Pack) -> None:
+        self._release(self._packs.pop(tuple(pack.documents), []))
+
+    def put_written(self, tokens: Sequence[int], features: Float[Tensor, "length F"]) -> None:
+        """They wait for the pack that has a document of these tokens."""
+        if stretch := self._copied(features):
+            self._written.setdefault(_name(tokens), []).append(stretch)
+
+    def drop_written(self, tokens: Sequence[int]) -> None:
+        self._release(self._take_written(_name(tokens)))
+
+    def _adopt(self, pack: Pack) -> list[_Stretch] | None:
+        spans = document_spans(pack.positions[: pack.used]) if self._written else []
+        found = [x for span in spans for x in self._take_written(_name(pack.tokens[span]))]
+        if not found or len(found) < len(spans):
+            self._release(found)
+            return None
+        self._packs[tuple(pack.documents)] = found
         return found
+
+    def _take_written(self, name: bytes) -> list[_Stretch]:
+        alike = self._written.get(name, [])
+        if len(alike) == 1:
+            del self._written[name]
+        return [alike.pop()] if alike else []
+
+    def _release(self, stretches: list[_Stretch]) -> None:
+        for stretch in stretches:
+            self._free[stretch.device] += stretch.pages
+
+    def _copied(self, features: Float[Tensor, "length F"]) -> _Stretch | None:
+        """The oldest chats give way, since no pack may ever ask for them."""
+        parts, free = features.split(_PAGE), self._free.setdefault(features.device, [])
+        while len(free) < len(parts) and not self._grow(features.device):
+            own = (name for name, x in self._written.items() if x[-1].device == features.device)
+            if (oldest := next(own, None)) is None:
+                return None
+            self._release(self._take_written(oldest))
+        pages = [free.pop() for _ in parts]
+        for page, part in zip(pages, parts, strict=True):
+            page[: len(part)].copy_(part, non_blocking=True)
+        return _Stretch(features.device, pages, len(features))
+
+    def _grow(self, device: torch.device) -> bool:
+        on_gpu = device.type == "cuda"
+        for place in [*[device.index] * on_gpu, HOST]:
+            room = min(self.spare.get(place, 0), _CHUNK_BYTES)
+            if count := room // self._page_bytes:
+                where = torch.device("cpu") if place == HOST else device
+                pinned = on_gpu and place == HOST
+                shape = count, _PAGE, self._width
+                chunk = torch.empty(shape, dtype=self._dtype, device=where, pin_memory=pinned)
+                self._free[device] += chunk.unbind()
+                self.spare[place] -= room
+                self._pages += count
+                return True
+        return False
+
+
+def _name(tokens: Sequence[int] | np.ndarray) -> bytes:
+    return hashlib.blake2b(np.asarray(tokens, "<i4").tobytes(), digest_size=16).digest()

@@ -15,19 +15,21 @@ from dflash_jax.features.sources import FeatureSource
 
 
 class OnePackAhead(FeatureSource):
-    """An eager replica on a thread of its own. Packs must be asked for as they were announced."""
+    """An eager replica on a thread of its own, which begins on the pack that is to come."""
 
     def __init__(self, replica: FeatureSource) -> None:
         self._replica = replica
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "replica")
         self._coming: Iterator[Pack] = iter(())
+        self._pack: Pack | None = None
 
     def expect(self, packs: Iterable[Pack]) -> None:
         self._coming = iter(packs)
         self._begin_next()
 
     def features(self, pack: Pack) -> Float[Tensor, "T F"]:
-        assert self._pack and self._pack.documents == pack.documents
+        if not (self._pack and self._pack.documents == pack.documents):
+            return self._thread.submit(self._replica.features, pack).result()
         features = self._features.result()
         self._begin_next()
         return features

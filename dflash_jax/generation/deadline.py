@@ -1,14 +1,21 @@
 """When writing has to wind up."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 
-class Deadline(NamedTuple):
-    at: float  # on the clock `now`
+@dataclasses.dataclass
+class Deadline:
+    """Whoever has made it may move it."""
+
+    at: float = math.inf  # on the clock `now`
     now: Callable[[], float] = time.monotonic
+
+    @property
+    def is_set(self) -> bool:
+        return self.at < math.inf
 
     @property
     def left(self) -> float:
@@ -17,6 +24,3 @@ class Deadline(NamedTuple):
     @property
     def has_passed(self) -> bool:
         return self.now() > self.at
-
-
-NEVER = Deadline(math.inf)

@@ -10,6 +10,7 @@ from dflash_jax.data.rows import BadRow
 from dflash_jax.decoding.choice import choose_decoder
 from dflash_jax.decoding.interface import Decoder, Demand, Request
 from dflash_jax.decoding.overlap import side_by_side
+from dflash_jax.generation.capture import Capture
 from dflash_jax.generation.chats import (
     OUT_OF_TIME,
     ChatInProgress,
@@ -18,7 +19,7 @@ from dflash_jax.generation.chats import (
     Result,
     advance,
 )
-from dflash_jax.generation.deadline import NEVER, Deadline
+from dflash_jax.generation.deadline import Deadline
 from dflash_jax.generation.loops import loops
 from dflash_jax.generation.tokens import Completions
 from dflash_jax.logs import log
@@ -31,10 +32,14 @@ class InProcess:
     """`load` gives the replicas. It is called only if there are rows to answer."""
 
     def __init__(
-        self, config: Config, completions: Completions, load: Callable[[], Sequence[Target]]
+        self,
+        config: Config,
+        completions: Completions,
+        load: Callable[[], Sequence[Target]],
+        capture: Capture | None = None,
     ) -> None:
         self._config, self._encoder, self._load = config, completions.encoder, load
-        self._completions = completions
+        self._completions, self._capture = completions, capture
 
     def run(
         self, chats: Iterator[ChatInProgress], known_good: Chat | None, deadline: Deadline
@@ -43,10 +48,15 @@ class InProcess:
         targets = self._load()
         longest, in_fp8 = self._encoder.max_length, targets[0].in_fp8
         demand = Demand(longest, rows, sampler=sampler, cache_in_fp8=in_fp8)
+        if capture := self._capture:
+            demand = demand._replace(taps=capture.taps, most_bytes=capture.decoder_bytes)
         decoders = [choose_decoder(target, demand) for target in targets]
         log.info("answers: %d x %s", len(decoders), decoders[0].description)
         with side_by_side(decoders, lambda: _seconds_left(deadline)) as working:
-            yield from self._write(working, chats, deadline)
+            for result in self._write(working, chats, deadline):
+                if capture:
+                    capture.ended(result.task.number, result.chat)
+                yield result
 
     def _write(
         self, decoders: Sequence[Decoder], chats: Iterator[ChatInProgress], deadline: Deadline
@@ -72,7 +82,9 @@ class InProcess:
                     yield from self._refill(decoder, ended, chats)
                 tokens += sum(len(request.answer) for request in ended)
         seconds = time.monotonic() - began
-        log.info(f"answers: {tokens:,} tokens in {seconds:.1f} s, {tokens / seconds:,.0f} tokens/s")
+        rate = f"{tokens / seconds:,.0f} tokens/s"
+        rate += ", beside training" * bool(self._capture and self._capture.takes_turns)
+        log.info(f"answers: {tokens:,} tokens in {seconds:.1f} s, {rate}")
 
     def _refill(
         self, decoder: Decoder, ended: list[Request], chats: Iterator[ChatInProgress]
@@ -104,14 +116,19 @@ class InProcess:
         request = Request(*self._completions.of(question))
         request.seed, request.owner = question.seed(self._config.train.seed), (chat, question)
         request.should_abort = self._loops if question.may_cut_loop else None
+        if self._capture and question.opening is None:
+            self._capture.asked(request)
         return request
 
     def _loops(self, tokens: list[int]) -> bool:
         return loops(self._encoder.decode(tokens))
 
     def _reply(self, request: Request) -> Reply:
-        return self._completions.from_tokens(request.owner[1], request.prompt, request.answer)
+        question = request.owner[1]
+        if self._capture and request.wants_features:
+            self._capture.answered(question.number, request)
+        return self._completions.from_tokens(question, request.prompt, request.answer)
 
 
 def _seconds_left(deadline: Deadline) -> float | None:
-    return None if deadline == NEVER else deadline.left
+    return deadline.left if deadline.is_set else None

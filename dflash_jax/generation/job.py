@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import Bool
@@ -17,7 +18,7 @@ from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.data.sources import Dataset, Files
 from dflash_jax.data.tally import Skipped
 from dflash_jax.errors import UserError
-from dflash_jax.frontend import Advance, progress
+from dflash_jax.frontend import progress
 from dflash_jax.generation.chats import (
     OUT_OF_TIME,
     ChatInProgress,
@@ -27,7 +28,7 @@ from dflash_jax.generation.chats import (
     rewriting,
     with_last_turn,
 )
-from dflash_jax.generation.deadline import NEVER, Deadline
+from dflash_jax.generation.deadline import Deadline
 from dflash_jax.generation.journal import Journal, is_complete, open_journal
 from dflash_jax.logs import log
 
@@ -59,49 +60,72 @@ def output_path(out: str) -> Path:
     return path if path.suffix == ".jsonl" else path / "generated.jsonl"
 
 
+class Job(Protocol):
+    """A file of chats that is being written."""
+
+    journal: Journal
+
+    @property
+    def total(self) -> float:
+        """The rows to write, those of earlier calls included."""
+
+    @property
+    def handled(self) -> int:
+        """How many of those are written or skipped."""
+
+    def write(self, writer: Writer, deadline: Deadline) -> Generator[Result, None, None]:
+        """Each result, once the journal has it. The target pauses while none is asked for."""
+
+    def conclude(self, deadline: Deadline) -> GeneratedChats:
+        """Reports what was written, and raises if too much could not be."""
+
+
 @contextlib.contextmanager
-def showing_progress(rows: float, done: int, deadline: Deadline) -> Iterator[Advance]:
-    """Yields `advance(rows)`. What is shown is the rows or the time, whichever is further on."""
-    allowed, shown = max(deadline.left, 1e-3), done / max(rows, 1)
+def showing_progress(job: Job, deadline: Deadline) -> Iterator[Callable[[], None]]:
+    """Yields `update()`. What is shown is the rows or the time, whichever is further on."""
+    allowed, shown = max(deadline.left, 1e-3), job.handled / max(job.total, 1)
     with progress("Generating", 1000, 1000 * shown) as show:
 
-        def advance(count: float) -> None:
-            nonlocal done, shown
-            done += int(count)
-            further = max(done / rows, 0 if deadline == NEVER else 1 - deadline.left / allowed)
-            show(1000 * (min(further, 1) - shown))
-            shown = min(further, 1)
+        def update() -> None:
+            nonlocal shown
+            time_gone = 1 - deadline.left / allowed if deadline.is_set else 0
+            further = min(max(job.handled / job.total, time_gone), 1)
+            show(1000 * (further - shown))
+            shown = further
 
-        yield advance
+        yield update
 
 
-def generate(
-    config: Config, data: Dataset, path: Path, writer: Writer, deadline: Deadline = NEVER
-) -> GeneratedChats:
-    """Answers the rows. With a deadline they are taken in a seeded order."""
+def finish(opening: contextlib.AbstractContextManager[Job], writer: Writer) -> GeneratedChats:
+    """Writes all that a job lacks."""
+    with opening as job, showing_progress(job, never := Deadline()) as update:
+        with contextlib.closing(job.write(writer, never)) as results:
+            for _ in results:
+                update()
+        return job.conclude(never)
+
+
+@contextlib.contextmanager
+def answering(config: Config, data: Dataset, path: Path, shuffled: bool = False) -> Iterator[Job]:
+    """The job of answering the rows. Files are often sorted by subject, so a run shuffles them."""
     data = _without(path, data)
     with open_journal(path, config, data) as journal:
-        job = _Job(config, data, journal)
+        job = _Answering(config, data, journal, shuffled)
         if journal.is_for_other_data:
             raise UserError(
                 f"{path} was begun with other data: no row is the same. Name another --out."
             )
         try:
-            job.answer(writer, deadline)
+            yield job
         finally:
             journal.tidy()
-    job.report()
-    if not journal.rows and not deadline.has_passed:
-        raise UserError(f"{data} has no chat or prompt that could be answered ({job.skipped}).")
-    log.info(f"wrote {journal.rows:,} of {job.total:,} rows to {path}")
-    return GeneratedChats(path, journal.rows, job.total - journal.rows)
 
 
-class _Job:
+class _Answering:
     """Building it finds out which rows the journal has answered."""
 
-    def __init__(self, config: Config, data: Dataset, journal: Journal) -> None:
-        self._config, self._data, self._journal = config, data, journal
+    def __init__(self, config: Config, data: Dataset, journal: Journal, shuffled: bool) -> None:
+        self._config, self._data, self.journal, self._shuffled = config, data, journal, shuffled
         self._forms, self._done = Forms(data.columns), set[int]()
         self._known_good: Chat | None = None
         self.skipped, self.total = Skipped(), 0
@@ -113,6 +137,7 @@ class _Job:
                 self._claim(number, row)
         if self._is_wanted is not None and journal.unclaimed:
             self._prefer_answered(self._is_wanted)
+        self.handled = len(self._done)
 
     def _rows(self, wanted: bool = True) -> Iterator[tuple[int, Row]]:
         """The rows of the sample, or the others, each with its number in the whole data."""
@@ -123,7 +148,7 @@ class _Job:
 
     def _claim(self, number: int, row: Row) -> bool:
         chat = self._chat_of(row)
-        if not (isinstance(chat, Chat) and (written := self._journal.claim(number, chat))):
+        if not (isinstance(chat, Chat) and (written := self.journal.claim(number, chat))):
             return False
         self._known_good = written.opening()
         if is_complete(written, chat):
@@ -132,34 +157,33 @@ class _Job:
 
     def _prefer_answered(self, is_wanted: Bool[np.ndarray, " rows"]) -> None:
         """One row more or less changes the whole sample, so answered rows take others' places."""
-        vacant = [n for n in np.flatnonzero(is_wanted).tolist() if not self._journal.written(n + 1)]
+        vacant = [n for n in np.flatnonzero(is_wanted).tolist() if not self.journal.written(n + 1)]
         random.Random(self._config.train.seed).shuffle(vacant)
         swaps = []
         for number, row in self._rows(wanted=False):
-            if not (vacant and self._journal.unclaimed):
+            if not (vacant and self.journal.unclaimed):
                 break
             if self._claim(number, row):
                 swaps.append((vacant.pop(), number - 1))
         for leaving, coming in swaps:
             is_wanted[leaving], is_wanted[coming] = False, True
 
-    def answer(self, writer: Writer, deadline: Deadline) -> None:
+    def write(self, writer: Writer, deadline: Deadline) -> Generator[Result, None, None]:
         if done := len(self._done):
             log.info(f"resuming: {done:,} of {self.total:,} rows have their answers")
-        with showing_progress(self.total, done, deadline) as advance:
-            chats = self._chats(advance, shuffled=deadline != NEVER)
-            if (first := next(chats, None)) is None:
-                return
-            results = writer.run(itertools.chain([first], chats), self._known_good, deadline)
-            with contextlib.closing(results):
-                for result in results:
-                    advance(1)
-                    self._keep(result)
+        if (first := next(chats := self._chats(), None)) is None:
+            return
+        results = writer.run(itertools.chain([first], chats), self._known_good, deadline)
+        with contextlib.closing(results):
+            for result in results:
+                self._keep(result)
+                self.handled += 1
+                yield result
 
-    def _chats(self, advance: Advance, shuffled: bool) -> Iterator[ChatInProgress]:
+    def _chats(self) -> Iterator[ChatInProgress]:
         """The chats to write. They end once too many rows are skipped, so the rest can finish."""
         rows: Iterable[tuple[int, Row]] = self._rows()
-        if shuffled:  # files are often sorted by subject
+        if self._shuffled:
             random.Random(self._config.train.seed).shuffle(rows := list(rows))
         for number, row in rows:
             if self.skipped.is_too_many(self.total, self._config.data.max_skipped):
@@ -168,9 +192,9 @@ class _Job:
                 continue
             if isinstance(chat := self._chat_of(row), BadRow):
                 self.skipped.add(row.place, chat)
-                advance(1)
+                self.handled += 1
                 continue
-            so_far = written.messages if (written := self._journal.written(number)) else []
+            so_far = written.messages if (written := self.journal.written(number)) else []
             chat = chat._replace(messages=so_far + chat.messages[len(so_far) :])
             yield rewriting(Task(number, row.place, chat, len(so_far)))
 
@@ -183,7 +207,7 @@ class _Job:
                 self.skipped.add(task.place, problem)
             return
         if len(chat.messages) > task.answered:
-            self._journal.add(task.number, chat)
+            self.journal.add(task.number, chat)
         if is_late:
             return
         self._cut += any(m.get("finish_reason") == "length" for m in chat.messages)
@@ -196,7 +220,17 @@ class _Job:
                 len(chat.messages) <= answer_places(with_last_turn(task.chat.messages))[-1]
             )
 
-    def report(self) -> None:
+    def conclude(self, deadline: Deadline) -> GeneratedChats:
+        self._report()
+        rows, path = self.journal.rows, self.journal.path
+        if not rows and not deadline.has_passed:
+            raise UserError(
+                f"{self._data} has no chat or prompt that could be answered ({self.skipped})."
+            )
+        log.info(f"wrote {rows:,} of {self.total:,} rows to {path}")
+        return GeneratedChats(path, rows, self.total - rows)
+
+    def _report(self) -> None:
         self.skipped.check(self.total, self._data, self._config.data.max_skipped)
         self.skipped.report()
         report_unused(self._forms.unused)

@@ -40,12 +40,13 @@ class _Line(NamedTuple):
 
 class Journal:
     def __init__(self, file: IO[bytes], stale: IO[bytes], path: Path, state: State) -> None:
-        self._file, self._stale, self._path, self.state = file, stale, path, state
+        self._file, self._stale, self.path, self.state = file, stale, path, state
         # By the prompts that they answer, and then by their `source_row`.
         self._unclaimed: dict[str, dict[int, list[_Line]]] = collections.defaultdict(dict)
         self._claimed: dict[int, _Line] = {}  # by the number of the row that it answers now
         self._unreadable: list[_Line] = []  # stale lines that no row can claim
         self._lines = self.unclaimed = 0  # of FILE; of both
+        self.keeps_order = False  # a run that trains on the lines as they come needs that
         self._index(is_stale=False)
         self._index(is_stale=True)
 
@@ -68,7 +69,7 @@ class Journal:
                     file.truncate(offset)
                     return
                 raise UserError(
-                    f"{self._path}:{number} was edited. Undo that, or delete the line."
+                    f"{self.path}:{number} was edited. Undo that, or delete the line."
                 ) from None
             self._unclaimed[key].setdefault(line.source_row, []).append(line)
             self._lines, self.unclaimed = self._lines + (not is_stale), self.unclaimed + 1
@@ -128,17 +129,19 @@ class Journal:
 
     def tidy(self) -> None:
         """Leave one line for each answered row, in the data's order."""
+        if self.keeps_order:
+            return
         ordered, left_over = sorted(self._claimed.items()), self._left_over()
         lines = [line for _, line in ordered]
         is_in_place = all(n == line.source_row and not line.is_stale for n, line in ordered)
         if is_in_place and lines == sorted(lines) and len(lines) == self._lines:
             return
-        aside = _stale_path(self._path)
+        aside = _stale_path(self.path)
         # A line is in its new file before it leaves its old one.
         if leaving := [line for line in left_over if not line.is_stale]:
             self._rewrite(aside, [*left_over, *self._unreadable, *(x for x in lines if x.is_stale)])
             log.warning(f"{len(leaving):,} answers are to no row of the data, and wait in {aside}")
-        with replacing_file(self._path.resolve()) as file:
+        with replacing_file(self.path.resolve()) as file:
             for number, line in ordered:
                 if number == line.source_row:
                     file.write(self._text(line))

@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,8 @@ from dflash_jax.generation.chats import (
     Writer,
     emptiness,
 )
-from dflash_jax.generation.deadline import NEVER, Deadline
-from dflash_jax.generation.job import GeneratedChats, showing_progress
+from dflash_jax.generation.deadline import Deadline
+from dflash_jax.generation.job import GeneratedChats, Job
 from dflash_jax.generation.journal import Journal, open_journal
 from dflash_jax.generation.loops import loops
 from dflash_jax.generation.openings import Openings
@@ -39,43 +39,32 @@ _DROPPED = {"empty_prompt", "repeated_prompt", "looping_prompt", "prompt_too_lon
 _DROPPED |= {"empty_answer", "looping_answer"}
 
 
-def generate_prompts(
-    config: Config, path: Path, writer: Writer, deadline: Deadline = NEVER
-) -> GeneratedChats:
-    """Write `generate.rows` chats, or as many as there is time for. The same call resumes."""
+@contextlib.contextmanager
+def prompting(config: Config, path: Path) -> Iterator[Job]:
+    """The job of writing `generate.rows` chats, or any number."""
     with open_journal(path, config) as journal:
-        prompt_writer = _PromptWriter(config, journal)
+        job = _PromptWriter(config, journal)
         try:
-            prompt_writer.write(writer, deadline)
+            yield job
         finally:
             journal.tidy()
-            journal.state.model_copy(update=prompt_writer.numbering()).write(path)
-    log.info("dropped and written anew: %s", str(prompt_writer.dropped) or "nothing")
-    if prompt_writer.has_failed or (prompt_writer.failed.counts and not journal.rows):
-        raise UserError(
-            f"{config.target.model} could not write chats of its own ({prompt_writer.failed}). "
-            "Give it prompts with --data."
-        )
-    prompt_writer.failed.report()
-    log.info(f"wrote {journal.rows:,} model-written chats to {path}")
-    return GeneratedChats(path, journal.rows, prompt_writer.failed.counts.total())
+            journal.state.model_copy(update=job.numbering()).write(path)
 
 
 class _PromptWriter:
     def __init__(self, config: Config, journal: Journal) -> None:
-        self._config, self._journal = config, journal
+        self._config, self.journal = config, journal
+        self.total = config.generate.rows or math.inf
         self._openings = Openings(config.generate.topics, config.train.seed)
         system = config.generate.system
         self._start = Chat([{"role": "system", "content": system}] if system else [])
         self.dropped, self.failed = Skipped(), Skipped()
-        self._owners: dict[str, object] = {}  # by the essence of each prompt so far
+        self._prompts = set[str]()  # a hash of the essence of each so far
         self._categories: dict[int, str] = {}  # of the rows under way
         self._done = set[int]()
         for number, chat in journal.claim_all():
             self._done.add(number)
-            self._owners |= {
-                _essence(m["content"]): m for m in chat.messages if m["role"] == "user"
-            }
+            self._prompts |= {_name(m["content"]) for m in chat.messages if m["role"] == "user"}
         # A row that was written once and is gone has been deleted by the user.
         begun = max(self._done, default=0) if journal.state.begun is None else journal.state.begun
         self._begun, self._unfinished = begun, set(journal.state.unfinished)
@@ -88,20 +77,35 @@ class _PromptWriter:
 
     @property
     def has_failed(self) -> bool:
-        return self.failed.is_too_many(self._journal.rows, self._config.data.max_skipped)
+        return self.failed.is_too_many(self.journal.rows, self._config.data.max_skipped)
 
-    def write(self, writer: Writer, deadline: Deadline) -> None:
-        wanted = self._config.generate.rows or math.inf
+    @property
+    def handled(self) -> int:
+        return len(self._done) + self.failed.counts.total()
+
+    def write(self, writer: Writer, deadline: Deadline) -> Generator[Result, None, None]:
         if done := len(self._done):
             log.info(f"resuming: {done:,} chats are written")
-        if done >= wanted:
+        if done >= self.total:
             return
-        with showing_progress(wanted, done, deadline) as advance:
-            results = writer.run(self._chats(wanted - done), None, deadline)
-            with contextlib.closing(results):
-                for result in results:
-                    advance(1)
-                    self._keep(result)
+        with contextlib.closing(
+            writer.run(self._chats(self.total - done), None, deadline)
+        ) as results:
+            for result in results:
+                self._keep(result)
+                yield result
+
+    def conclude(self, deadline: Deadline) -> GeneratedChats:
+        rows, path = self.journal.rows, self.journal.path
+        log.info("dropped and written anew: %s", str(self.dropped) or "nothing")
+        if self.has_failed or (self.failed.counts and not rows):
+            raise UserError(
+                f"{self._config.target.model} could not write chats of its own ({self.failed}). "
+                "Give it prompts with --data."
+            )
+        self.failed.report()
+        log.info(f"wrote {rows:,} model-written chats to {path}")
+        return GeneratedChats(path, rows, self.failed.counts.total())
 
     def _chats(self, count: float) -> Iterator[ChatInProgress]:
         numbers = itertools.chain(sorted(self._unfinished), itertools.count(self._begun + 1))
@@ -116,7 +120,7 @@ class _PromptWriter:
         category = self._categories.pop(task.number)
         if chat:
             labels = {"source": "model-written", "model": self._config.target.model}
-            self._journal.add(task.number, chat, labels | {"category": category})
+            self.journal.add(task.number, chat, labels | {"category": category})
             self._done.add(task.number)
         elif problem and problem.reason != OUT_OF_TIME:
             self.failed.add(task.place, problem)
@@ -154,8 +158,9 @@ class _PromptWriter:
             return BadRow("empty_prompt", "the target wrote no words")
         if loops(prompt["content"]):
             return BadRow("looping_prompt", "the target's prompt repeats itself")
-        if self._owners.setdefault(essence, prompt) is not prompt:
+        if (name := _name(prompt["content"])) in self._prompts:
             return BadRow("repeated_prompt", "the target writes the same prompt again")
+        self._prompts.add(name)
         return None
 
 
@@ -171,6 +176,10 @@ def _fault_of_answer(answer: Reply) -> BadRow | None:
 def _with(chat: Chat, message: Message | BadRow) -> Chat:
     assert not isinstance(message, BadRow)
     return chat._replace(messages=[*chat.messages, message])
+
+
+def _name(prompt: str) -> str:
+    return digest(_essence(prompt))[:16]
 
 
 def _essence(text: str) -> str:

@@ -36,8 +36,8 @@ class ChatsOnServers:
         deadline: Deadline,
     ) -> None:
         self._hedging, self._reply, self._deadline = hedging, reply, deadline
-        self._last_call = deadline._replace(
-            at=deadline.at + max(_GRACE * deadline.left, _LEAST_GRACE)
+        self._last_call = Deadline(
+            deadline.at + max(_GRACE * deadline.left, _LEAST_GRACE), deadline.now
         )
         self._asking: dict[HedgedRequest, ChatInProgress] = {}
         self._answered = queue.SimpleQueue[HedgedRequest]()

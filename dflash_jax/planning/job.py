@@ -18,7 +18,7 @@ _LOADING, _SAVING, _COPYING = 1e9, 6e8, 2e9  # bytes a second: from disk, to dis
 TOKENIZING = 5e5  # tokens a second
 PROMPT_TOKENS, ANSWER_TOKENS = 128, 544  # of a chat that is yet to be written
 _CONTEXT = 470  # of such a chat, averaged over its decoding steps
-_MOST_WRITTEN = 55e3  # tokens a second, as the smallest target has shown
+_MOST_WRITTEN = 80e3  # tokens a second, beyond which the host cannot keep up
 _SAVING_SHARE = 0.02  # of a time limit
 EVALUATIONS = 10  # of a run by the clock, beside the first
 PARTS = "start", "answers", "features", "training", "evaluation", "saving"
@@ -36,15 +36,16 @@ class WholeJob(TypedDict):
     disk_parts_gib: dict[str, float]
 
 
-def written_per_second(target: Decoding, gpu: GpuSpec, gpus: int, item: int) -> float:
+def written_per_second(target: Decoding, gpu: GpuSpec, gpus: int, item: int, in_fp8: bool) -> float:
     """Tokens of chats, with their prompts, that a replica on so many GPUs writes."""
     room = max(0.97 * (gpus * gpu.memory - target.weight_bytes(item)) - 4 * GIB, 0)
-    held = target.cache_bytes(item, PROMPT_TOKENS + ANSWER_TOKENS) + 4 * target.state
+    cached = 1 if in_fp8 else item
+    held = target.cache_bytes(cached, PROMPT_TOKENS + ANSWER_TOKENS) + 4 * target.state
     rows = int(np.clip(room / max(held, 1), 1, 2048 if gpu.capability else 32))
-    reading, multiplying = 0.85 * gpu.bandwidth, 0.6 * gpu.flops
+    reading, multiplying = 0.8 * gpu.bandwidth, (1.2 if in_fp8 else 0.6) * gpu.flops
     products = max(target.weight_bytes(item, rows) / reading, target.flops(rows) / multiplying)
-    caches = rows * (target.cache_bytes(item, _CONTEXT) + 8 * target.state) / reading
-    small_kernels = target.layers * (100e-6 + rows * target.width * 220 / reading)
+    caches = rows * (target.cache_bytes(cached, _CONTEXT) + 8 * target.state) / reading
+    small_kernels = target.layers * (40e-6 + rows * target.width * 40 / reading)
     chat = ANSWER_TOKENS * (products + caches + small_kernels) / rows
     chat += 1.5 * target.flops(PROMPT_TOKENS) / multiplying
     return min((PROMPT_TOKENS + ANSWER_TOKENS) / chat, _MOST_WRITTEN)

@@ -2,7 +2,14 @@
 
 from typing import Any, NamedTuple, TypedDict
 
-from dflash_jax.planning.feature_cache import FeatureDemand, plan_feature_cache, spare_packs
+from dflash_jax.planning.feature_cache import (
+    ASSUMED_HOST_BYTES,
+    DECODER_SHARE,
+    FeatureDemand,
+    packs_within,
+    plan_feature_cache,
+    spare_bytes,
+)
 from dflash_jax.planning.gpus import GIB, GpuSpec
 from dflash_jax.planning.job import WholeJob
 from dflash_jax.planning.memory import (
@@ -42,7 +49,8 @@ class Estimate(TypedDict):
     drafter_parts_gib: dict[str, float]
     jax_share: float | None  # that JAX reserves of a GPU which is not shared
     eager_target: str | None  # why the target's layers are not compiled
-    kept_packs: int  # whose features stay in GPU memory
+    kept_packs: int  # whose features stay in memory
+    reuse: float  # above 1, those are a window, and each is used so often
     features_seconds: int  # before the first step, for those or for a feature cache
     steps: int
     step_ms: float
@@ -97,7 +105,9 @@ def estimate(
     packs_per_step: int,
     pack_flops: float,
     demand: FeatureDemand,
+    writing_seconds: float,
 ) -> Estimate:
+    """`writing_seconds` are those of a pack on one replica."""
     replicas, left_over = divmod(split.target_gpus, split.per_replica)
     devices = split.drafter_gpus * split.hosts
     parts, for_jax = drafter_bytes(plan, devices), jax_bytes(plan, devices)
@@ -106,12 +116,17 @@ def estimate(
     for_target = target_bytes(plan, target) / min(split.per_replica, split.target_gpus)
     drafting = drafter_seconds(plan, pack_flops, gpu, split.drafter_gpus, split.hosts)
     free, beside = gpu.memory - for_target, devices if split.shared else None
-    capacity = [spare_packs(plan, target.item_bytes, free, replicas, beside)] * replicas
-    supply = plan_feature_cache(demand, [] if target.served_bytes else capacity)
+    spare: float = replicas * spare_bytes(plan, target.item_bytes, free, replicas, beside)
+    spare *= 0 if target.served_bytes else 1 - DECODER_SHARE * demand.is_decoded
+    capacity = packs_within(spare + ASSUMED_HOST_BYTES, plan, target.item_bytes)
+    supply = plan_feature_cache(demand, capacity)
     eager = eager_reason(target, gpu, split.per_replica, supply)
     reading = target_seconds(plan, target, gpu, bool(eager), split.per_replica) / max(replicas, 1)
     extracting = supply.live * packs_per_step / split.hosts * reading
     ahead = demand.per_epoch / split.hosts if demand.on_disk else supply.kept
+    ahead *= demand.on_disk or (supply.reuse == 1 and not demand.is_decoded)
+    if demand.is_decoded and supply.reuse > 1 and not split.shared:  # it writes beside the steps
+        extracting += packs_per_step * writing_seconds / supply.reuse / max(replicas, 1)
     if split.shared:
         fullest = for_drafter + for_target - parts["embedding and head"]
         seconds = drafting + extracting
@@ -130,6 +145,7 @@ def estimate(
         jax_share=share and round(share, 2),
         eager_target=eager,
         kept_packs=supply.kept,
+        reuse=round(supply.reuse, 2),
         features_seconds=round(ahead * reading),
         steps=steps,
         step_ms=max(round(1e3 * seconds, 1), 0.1),

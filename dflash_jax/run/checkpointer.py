@@ -47,7 +47,7 @@ class Checkpointer:
         record: where the run stands as it starts. Later checkpoints change only its counts.
         resumed: whether that is a checkpoint's.
         target_rows: what every export carries of the target's matrices.
-        notes: what every export says of the data and of the evaluation.
+        notes: gives what an export says of the data and of the evaluation.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Checkpointer:
         record: CheckpointRecord,
         resumed: bool,
         target_rows: HostWeights,
-        notes: dict[str, Any],
+        notes: Callable[[], dict[str, Any]],
     ) -> None:
         self._folder, self._cluster = folder, cluster
         self._record, self._target_rows, self._notes = record, target_rows, notes
@@ -120,7 +120,7 @@ class Checkpointer:
     def _export(
         self, run: ResolvedRun, weights: HostWeights, step: int, found: Best | None
     ) -> None:
-        notes = recipe_notes(run.stored_config()) | self._notes
+        notes = recipe_notes(run.stored_config()) | self._notes()
         notes["target_model_type"] = run.target.model_type
         if adapter := run.target.adapter:
             notes["adapter"] = adapter.notes(notes["target"])

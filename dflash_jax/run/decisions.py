@@ -21,6 +21,9 @@ class Decisions(pydantic.BaseModel, frozen=True, defer_build=True, allow_inf_nan
     writing_seconds: float | None = None  # allowed, over all starts
     written: pydantic.NonNegativeInt | None = None  # chats, once writing is over
     writing_minutes: float | None = None  # of the run that those seconds are a share of
+    head_bytes: pydantic.PositiveInt | None = None  # of the chats, if training began on only those
+    pack_seconds: pydantic.NonNegativeFloat = 0.0  # that it then took to write a pack
+    epochs: float | None = None  # that the schedule follows, while chats are still being written
     grown_at: int | None = None  # the step at which more minutes last wrote more chats
     minutes: float | None = None  # that the schedule is for
     # Pairs of a step and its place in the schedule. The last has the steps and the schedule's end.

@@ -9,6 +9,7 @@ import numpy as np
 from dflash_jax.config import keys
 from dflash_jax.config.keys import Settings
 from dflash_jax.config.stored import read_held_out, read_stored
+from dflash_jax.data.growing import later_groups
 from dflash_jax.data.store import DOCUMENT, TokenStore, groups_of
 from dflash_jax.errors import UserError
 from dflash_jax.formats.notes import read_notes
@@ -68,4 +69,5 @@ def count_trained_on(run: RunFolder, prompts: Sequence[list[int]]) -> int:
     groups = np.unique(np.fromfile(run.tokens / "documents.bin", DOCUMENT)["group"])
     kept_out = np.array(kept_out_of(run), np.uint64)
     trained = np.setdiff1d(groups[read_held_out(run.config) :], kept_out)
+    trained = np.append(trained, np.array(later_groups(run.tokens), np.uint64))
     return int(np.isin(groups_of(prompts), trained).sum())

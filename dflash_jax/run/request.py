@@ -8,11 +8,13 @@ from pathlib import Path
 from dflash_jax.config.keys import Settings, build
 from dflash_jax.config.schema import TO_BE_GIVEN, Config
 from dflash_jax.data.chats import Chat, Forms
+from dflash_jax.data.growing import Lines
 from dflash_jax.data.messages import answer_places
 from dflash_jax.data.records import Records
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import Dataset, Files, find_data
 from dflash_jax.errors import UserError
+from dflash_jax.run.decisions import Decisions
 from dflash_jax.run.folder import RunFolder
 
 _SAMPLED_ROWS = 200  # of each source, to see whether it has answers
@@ -25,6 +27,7 @@ class RunRequest:
     given_data: Dataset | None
     eval_data: Dataset | None
     writes: bool  # whether the run trains on chats that its target writes
+    head_bytes: int | None = None  # of those, if training began while the target still wrote
 
     @functools.cached_property
     def config(self) -> Config:
@@ -32,7 +35,9 @@ class RunRequest:
 
     @property
     def data(self) -> Dataset:
-        """What is trained on."""
+        """What the token store holds."""
+        if self.head_bytes and self.folder.chats.exists():
+            return Dataset((Lines(self.folder.chats, 0, self.head_bytes),))
         if self.writes or not self.given_data:
             return Dataset((Files(str(self.folder.chats), (self.folder.chats,)),))
         return self.given_data
@@ -68,7 +73,9 @@ def read_request(given: Settings, rows: Records | None, instead: str | None = No
             "This recipe needs the drafter to start from. Add drafter.init_from=DRAFTER."
         )
     asked, instead = build(settings), instead or ("--minutes" if folder.has_checkpoint() else None)
-    require(asked, rows, instead)
+    head_bytes = Decisions.read(folder.clock).head_bytes if folder.has_checkpoint() else None
+    if not head_bytes:  # such a run may have neither rows nor minutes
+        require(asked, rows, instead)
 
     data = dataset_of(asked, rows)
     if data and asked.data.weights and len(asked.data.weights) != len(data.sources):
@@ -89,7 +96,7 @@ def read_request(given: Settings, rows: Records | None, instead: str | None = No
             "on each source, and train on its files."
         )
     derived["data.answers"] = "target" if writes else "keep"
-    return RunRequest(settings | derived, folder, data, eval_data, writes)
+    return RunRequest(settings | derived, folder, data, eval_data, writes, head_bytes)
 
 
 def require(config: Config, rows: Records | None, instead: str | None) -> None:

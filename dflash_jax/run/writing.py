@@ -1,15 +1,11 @@
 """Having the target write chats, for `generate` and for a run alike."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from dflash_jax.config.schema import Config
-from dflash_jax.data.sources import Dataset
+from dflash_jax.generation.capture import Capture
 from dflash_jax.generation.chats import Writer
-from dflash_jax.generation.deadline import NEVER, Deadline
 from dflash_jax.generation.in_process import InProcess
-from dflash_jax.generation.job import GeneratedChats, generate
-from dflash_jax.generation.prompts import generate_prompts
 from dflash_jax.generation.server import Servers
 from dflash_jax.generation.tokens import Completions
 from dflash_jax.logs import log
@@ -27,23 +23,16 @@ def load_for_writing(config: Config, info: TargetInfo) -> Replicas:
     return {tuple(gpus): Target.load(info, gpus, dtype) for gpus in replicas}
 
 
-def write_into(
-    path: Path,
+def writer_for(
     config: Config,
-    prompts: Dataset | None,
     info: TargetInfo,
     max_length: int,
     load: Callable[[], Replicas],
-    deadline: Deadline = NEVER,
-) -> GeneratedChats:
-    """Without `prompts` the target writes its own. `load` is called only if it must run here."""
+    capture: Capture | None = None,
+) -> Writer:
+    """`load` is called only if the target must run here."""
     encoder = info.encoder(config.data, max_length)
     completions = Completions(encoder, config.generate, info.sampler(config.serving))
-    writer: Writer
     if config.answering_servers:
-        writer = Servers(config, completions)
-    else:
-        writer = InProcess(config, completions, lambda: list(load().values()))
-    if prompts:
-        return generate(config, prompts, path, writer, deadline)
-    return generate_prompts(config, path, writer, deadline)
+        return Servers(config, completions)
+    return InProcess(config, completions, lambda: list(load().values()), capture)

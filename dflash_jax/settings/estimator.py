@@ -25,7 +25,7 @@ from dflash_jax.planning.memory import TargetSize, jax_share
 from dflash_jax.planning.placement import split_gpus
 from dflash_jax.planning.speedup import engine_gpus
 from dflash_jax.planning.splits import Estimate, Split, all_splits, estimate
-from dflash_jax.settings.resolve import ResolvedRun, outline_step, resolve
+from dflash_jax.settings.resolve import ResolvedRun, decoder_supplies, outline_step, resolve
 from dflash_jax.settings.sizes import replica_size, target_size
 from dflash_jax.target.info import TargetInfo
 from dflash_jax.target.size import decoding_counts
@@ -110,15 +110,21 @@ class Estimator:
     def writing_rate(self) -> float:
         """Tokens of chats a second, from all replicas of the first host."""
         gpus = len(self.config.target.gpus or range(self.machine.gpus))
-        stored = 1 if self.info.in_fp8 else None
-        served = Decoding(**decoding_counts(self.info))
-        loaded = dataclasses.replace(served, shared_bytes=stored, expert_bytes=stored)
-        if self.servers:
-            gpus, loaded = self.servers * self.per_replica, served
-        each = job.written_per_second(
-            loaded, self.machine.gpu, self.per_replica, self.target.item_bytes
-        )
-        return max(gpus // self.per_replica, 1) * each
+        return (self.servers or max(gpus // self.per_replica, 1)) * self._replica_writing_rate
+
+    @functools.cached_property
+    def _replica_writing_rate(self) -> float:
+        target = Decoding(**decoding_counts(self.info))
+        if in_fp8 := self.info.in_fp8 and not self.servers:
+            target = dataclasses.replace(target, shared_bytes=1, expert_bytes=1)
+        elif not self.servers:
+            target = dataclasses.replace(target, shared_bytes=None, expert_bytes=None)
+        item = self.target.item_bytes
+        return job.written_per_second(target, self.machine.gpu, self.per_replica, item, in_fp8)
+
+    @property
+    def is_decoded(self) -> bool:
+        return decoder_supplies(self.config, self.machine.hosts)
 
     @property
     def loaded_bytes(self) -> int:
@@ -138,7 +144,10 @@ class Estimator:
         longest = self.info.lengths(self.config.data).max_length
         chat = min(job.PROMPT_TOKENS + job.ANSWER_TOKENS, longest)
         data = self.assumed_data(_ASSUMED_TOKENS, chat)
-        return self.run_on(data, split), data
+        run = self.run_on(data, split)
+        if self.config.train.is_open_ended and not self.is_decoded:  # time may allow no more
+            run = dataclasses.replace(run, steps=run.packs_per_epoch // run.packs_per_step)
+        return run, data
 
     def run_on(self, data: Survey, split: Split) -> ResolvedRun:
         hardware = self._hardware(split.drafter_gpus * split.hosts)
@@ -154,7 +163,6 @@ class Estimator:
         plan, positions = run.plan, data.positions
         # The step computes every anchor's block, padding included.
         flops = pack_flops(plan, plan.tokens, np.resize(positions, plan.anchors + len(positions)))
-        demanded = math.inf if run.config.train.is_open_ended else run.steps
         return estimate(
             split,
             self.machine.gpu,
@@ -163,7 +171,8 @@ class Estimator:
             steps=run.steps,
             packs_per_step=run.packs_per_step,
             pack_flops=flops,
-            demand=run.feature_demand(demanded, split.hosts),
+            demand=run.feature_demand(run.steps, split.hosts, self.is_decoded),
+            writing_seconds=self.is_decoded and plan.tokens / self._replica_writing_rate,
         )
 
     def overheads(
@@ -173,10 +182,11 @@ class Estimator:
         plan, config = run.plan, run.config
         evaluations = 1 + math.ceil(run.steps / config.train.eval_every)
         evaluations += job.EVALUATIONS * bool(config.train.minutes)
+        beside_the_steps = self.is_decoded and found["reuse"] > 1 and not found["shared"]
         evaluated = run.replays * run.eval_prompts * min(config.data.eval_tokens, run.max_length)
         return {
             "start": job.start_seconds(self.loaded_bytes, tokens, self.compiles(found)),
-            "answers": writes * tokens / self.writing_rate,
+            "answers": (writes and not beside_the_steps) * tokens / self.writing_rate,
             "features": found["features_seconds"],
             "evaluation": job.evaluation_seconds(plan, self.machine.gpu, evaluated, evaluations),
             "saving": checkpoint_count(run) * job.pause_seconds(plan) + job.closing_seconds(plan),

@@ -31,6 +31,7 @@ from dflash_jax.target.load import default_dtype, dtype_for
 from dflash_jax.training.optimizer import Optimizer, learning_rate
 from dflash_jax.training.plan import Hardware, StepPlan
 
+EPOCHS = 6
 _ROWS = 128  # a product is fastest with a multiple of this
 _OPTIMIZER_SHARE = 0.125  # of the packs' arithmetic
 _TOKENS_PER_ANCHOR, _LEAST_ANCHORS = 8, 512
@@ -54,6 +55,9 @@ class ResolvedRun:
     # For a run by the clock: steps and their places in the schedule, joined by straight lines.
     schedule_knots: tuple[tuple[int, float], ...] = ()
     steps_undecided: bool = False  # the clock is yet to lower `steps`
+    window: int = 0  # packs that are in use at a time; 0 for plain epochs
+    reuse: float | None = 1.0  # of each within the window; None until the clock has decided
+    epochs: float | None = None  # if `steps` follow the packs that the target is still writing
 
     @property
     def feature_dtype(self) -> Any:
@@ -69,11 +73,10 @@ class ResolvedRun:
         """How often each held-out prompt is answered: greedily, and as it will be sampled."""
         return 2 if self.sampler.temperature else 1
 
-    def feature_demand(self, steps: float, hosts: int) -> FeatureDemand:
-        """What so many steps ask of each host's target."""
-        data, packs = self.config.data, steps * self.packs_per_step / hosts
-        on_disk = bool(data.feature_cache)
-        return FeatureDemand(packs, self.packs_per_epoch, on_disk, data.features_in_memory)
+    def feature_demand(self, steps: float, hosts: int, is_decoded: bool) -> FeatureDemand:
+        data, sizes = self.config.data, (self.packs_per_step, self.packs_per_epoch, hosts)
+        places = bool(data.feature_cache), data.features_in_memory
+        return FeatureDemand(steps, *sizes, *places, data.reuse, data.reuse_window, is_decoded)
 
     def learning_rate(self, step: int) -> float:
         """The rate of the zero-based `step`."""
@@ -99,6 +102,8 @@ class ResolvedRun:
             "data.pack_tokens": self.plan.tokens,
             "data.max_length": self.max_length,
             "data.eval_prompts": self.eval_prompts,
+            "data.reuse": self.reuse,
+            "data.reuse_window": self.window or self.config.data.reuse_window,
             "loss.terms": dict(objective.terms),
             "loss.weighting": objective.weighting,
             "loss.gamma": objective.gamma if objective.weighting == "decay" else None,
@@ -146,6 +151,13 @@ def resolve(
         steps=_step_count(config.train, counts.packs_per_epoch, packs),
         peak_rate=_peak_rate(config.optim, spec),
     )
+
+
+def decoder_supplies(config: Config, hosts: int) -> bool:
+    """Whether the features of a new run's chats come from the decoder that writes them."""
+    data, is_here = config.data, hosts == 1 and not config.answering_servers
+    is_kept = data.features_in_memory and not data.feature_cache and data.reuse != 1
+    return data.answers == "target" and is_here and is_kept
 
 
 def outline_step(
@@ -231,4 +243,4 @@ def default_packs(plan: StepPlan, devices: int) -> int:
 def _step_count(train: TrainConfig, packs_per_epoch: int, packs_per_step: int) -> int:
     if train.steps is not None:
         return train.steps
-    return math.ceil((train.epochs or 6) * packs_per_epoch / packs_per_step)
+    return math.ceil((train.epochs or EPOCHS) * packs_per_epoch / packs_per_step)

@@ -28,7 +28,6 @@ _ON_A_CPU: list[tuple[tuple[str, ...], Settings]] = [
     (("data.pack_tokens", "data.max_length"), {"data.pack_tokens": 512}),
     (("train.anchors",), {"train.anchors": 24}),
     (("optim.name", "optim.lr"), {"optim.name": "adamw", "optim.lr": 1e-3}),
-    (("data.feature_cache",), {"data.feature_cache": True}),
     (("generate.max_new_tokens",), {"generate.max_new_tokens": 128}),
     (("train.writing_share",), {"train.writing_share": 0.55}),  # kept features make epochs cheap
 ]

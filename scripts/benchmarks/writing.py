@@ -22,7 +22,7 @@ from dflash_jax.data.sources import Dataset
 from dflash_jax.decoding.interface import Request
 from dflash_jax.generation.chats import ChatInProgress, Question
 from dflash_jax.generation.in_process import InProcess
-from dflash_jax.generation.job import generate
+from dflash_jax.generation.job import answering, finish
 from dflash_jax.generation.tokens import Completions
 from dflash_jax.servers.vllm import running
 from dflash_jax.target.isolation import torch_defaults
@@ -59,7 +59,7 @@ def measure(shape: str, precision: str, rows: int = ROWS) -> dict[str, Any]:
     writer.requests = []
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        generate(config, data, Path(folder) / "chats.jsonl", writer)
+        finish(answering(config, data, Path(folder) / "chats.jsonl"), writer)
         return _rate(sum(len(request.answer) for request in writer.requests), began)
 
 

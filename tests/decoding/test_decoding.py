@@ -97,6 +97,36 @@ def test_rows_that_lose_their_pages_go_on_where_they_were(tmp_path, monkeypatch,
 
 
 @devices
+@pytest.mark.parametrize("taps", [(0, 2), (1, 4)], ids=str)
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
+def test_a_request_ends_with_the_models_own_features_even_if_it_lost_its_pages(
+    tmp_path, gpus, kind, taps
+):
+    target = load(save_target(tmp_path, kind, **KINDS[kind]), gpus)
+    decoder = ContinuousDecoder(
+        target, passes.CacheShape.of(target, taps=taps), Capacity(4, 6), 128
+    )
+    if gpus:
+        decoder.steps.use_graphs()
+    for request in (asked := requests(9, 30, wants_features=True)):
+        request.limit += 40
+        decoder.add(request)
+    found = {}
+    decoder.launch()
+    while decoder.busy:
+        ended = decoder.collect()
+        decoder.launch()  # which must leave their pages alone
+        found |= {request: request.take_features() for request in ended}
+    for request in asked:
+        ids = torch.tensor([request.prompt + request.answer], device=target.device)
+        states = target.model(ids, output_hidden_states=True).hidden_states
+        own = torch.cat([states[min(tap + 1, 4)][0] for tap in taps], -1)
+        assert relative_errors(found[request][:-1], own[:-1]).max() < 2e-3 and len(own) == len(
+            found[request]
+        )
+
+
+@devices
 def test_a_sampled_answer_depends_on_its_seed_and_not_on_the_batch(tiny, gpus):
     target = load(tiny / "model", gpus)
     one, many = (

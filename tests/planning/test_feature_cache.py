@@ -4,31 +4,35 @@ import math
 
 import pytest
 
-from dflash_jax.planning.feature_cache import FeatureDemand, plan_feature_cache, spare_packs
+from dflash_jax.planning.feature_cache import FeatureDemand, plan_feature_cache, spare_bytes
 from tests.numeric import spec_with
 from tests.steps import plan_with
 
+SIX_EPOCHS = FeatureDemand(6000, 1, 1000, hosts=1, on_disk=False, in_memory=True)
+CASES = {  # kept, computed, live, reuse
+    "all": ({}, 5000, (1000, 1000, 0, 1)),
+    "all, by the clock": ({"steps": math.inf}, 5000, (1000, 1000, 0, 1)),
+    "a window": ({}, 100, (100, 1000, 1 / 6, 6)),
+    "two passes": ({"steps": 8000}, 100, (100, 2000, 1 / 4, 4)),
+    "two hosts": ({"hosts": 2}, 100, (200, 500, 1 / 6, 6)),
+    "too small a window": ({}, 20, (0, 6000, 1, 1)),
+    "that, if asked for": ({"window": 20}, 5000, (20, 1000, 1 / 6, 6)),
+    "half of whole epochs": ({"reuse": 1}, 500, (500, 3500, 0.5, 1)),
+    "too few of those": ({"reuse": 1}, 240, (0, 6000, 1, 1)),
+    "one epoch": ({"steps": 1000}, 500, (0, 1000, 1, 1)),
+    "off": ({"in_memory": False}, 500, (0, 6000, 1, 1)),
+    "on disk": ({"on_disk": True}, 500, (0, 1000, 0, 1)),
+    "written": ({"is_decoded": True}, 5000, (1000, 0, 0, 1)),
+    "written in turns": ({"is_decoded": True}, 100, (100, 0, 0, 6)),
+}
 
-@pytest.mark.parametrize(
-    ("demand", "capacity", "expected"),
-    [
-        ((600, 100, False, True), [500], (100, 100, 0)),
-        ((math.inf, 100, False, True), [500], (100, 100, 0)),
-        ((600, 100, False, True), [25, 40], (50, 350, 0.5)),
-        ((600, 100, False, True), [24], (0, 600, 1)),
-        ((100, 100, False, True), [500], (0, 100, 1)),
-        ((600, 100, False, False), [500], (0, 600, 1)),
-        ((600, 100, False, True), [], (0, 600, 1)),
-        ((600, 100, True, True), [500], (0, 100, 0)),
-    ],
-    ids=["all", "by the clock", "half", "too few", "one epoch", "off", "no GPU", "on disk"],
-)
-def test_what_is_kept(demand, capacity, expected):
-    assert plan_feature_cache(FeatureDemand(*demand), capacity) == expected
+
+@pytest.mark.parametrize(("changes", "capacity", "expected"), CASES.values(), ids=CASES)
+def test_what_is_kept(changes, capacity, expected):
+    assert plan_feature_cache(SIX_EPOCHS._replace(**changes), capacity) == pytest.approx(expected)
 
 
 def test_kept_features_leave_a_wide_target_room_for_a_long_pack():
     plan, free = plan_with(spec=spec_with(hidden_size=8192), tokens=65536), 60 * 2**30
-    kept = spare_packs(plan, 2, free, 1, None)
-    left = free - kept * 2 * plan.tokens * plan.feature_width
-    assert kept and left > 2 * plan.tokens * (2 * plan.feature_width + 16 * 8192)
+    spare = spare_bytes(plan, 2, free, 1, None)
+    assert spare and free - spare > 2 * plan.tokens * (2 * plan.feature_width + 16 * 8192)

@@ -1,8 +1,11 @@
 """The steps of a run by the clock, in a simulation whose time is a number."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
+from dflash_jax.data.echo import uses
 from dflash_jax.planning.job import EVALUATIONS, block_size_passes, closing_seconds
 from dflash_jax.run.clock import Clock
 from dflash_jax.run.decisions import Decisions
@@ -26,7 +29,7 @@ class Simulation:
         while len(self.rates) < run.steps:
             self.rates.append(run.learning_rate(len(self.rates)))
             self.now += step(self.now)
-            run = pacer.review(run, len(self.rates), latest)
+            run = pacer.review(run, len(self.rates), 0, latest)
             if ends_a_part(run, len(self.rates), EVALUATIONS):
                 latest = evaluation(self.now)
                 self.now, self.evaluations = self.now + latest, self.evaluations + 1
@@ -55,6 +58,22 @@ def test_the_end_leaves_room_for_evaluations_that_have_grown():
     found = Simulation(lambda now: 0.25, lambda now: 0.1 if now < 60 else 8.0)
     assert found.run.steps < 0.85 * found.decided.steps
     assert found.now == pytest.approx(LIMIT, rel=0.05)
+
+
+@pytest.mark.parametrize("guessed", [0.6, 1.0, 1.5])
+def test_batches_that_cost_time_to_enter_a_window_end_with_the_steps_and_on_time(guessed):
+    """A step takes 0.25 s, and 400 batches 0.5 s each to be written. The first 100 are."""
+    now, timings = 30.0, Timings(0.25, 0.0, 0.5 * guessed, entered=100)
+    run = with_stored_schedule(resolved("135m", {"train.minutes": 10}), Decisions())
+    run = dataclasses.replace(run, packs_per_step=1, packs_per_epoch=400, window=100, reuse=None)
+    pacer = Pacer(run, Clock(lambda: now, 0.0, LIMIT / 60, {}, resumed=False), Cluster())
+    run, entered = pacer.decide(0, timings), 100
+    for done, use in enumerate(uses(run.reuse, 100, lambda n: n * run.reuse < run.steps), 1):
+        now, entered = now + 0.25 + 0.5 * (use.batch == entered), max(entered, use.batch + 1)
+        if done >= (run := pacer.review(run, done, entered, 0.0)).steps:
+            break
+    assert now + closing_seconds(run.plan) == pytest.approx(LIMIT, rel=0.05)
+    assert entered == pytest.approx(400, rel=0.01 if guessed == 1 else 0.2)
 
 
 def test_steps_beside_the_minutes_are_the_most_even_if_the_pace_quickens():

@@ -9,7 +9,7 @@ from dflash_jax.config.keys import build
 from dflash_jax.data.records import Records
 from dflash_jax.data.sources import Dataset
 from dflash_jax.generation.deadline import Deadline
-from dflash_jax.generation.job import generate
+from dflash_jax.generation.job import answering
 from dflash_jax.generation.server import Servers
 from dflash_jax.servers import hedging
 from dflash_jax.servers.endpoints import Endpoints
@@ -125,6 +125,7 @@ def test_a_deadline_does_not_wait_for_a_frozen_server(server, tmp_path):
     config = build({"target.model": "m", "generate.server": server.url})
     deadline = Deadline(time.monotonic() + 100, lambda: time.monotonic() + 200 * len(late))
     data = Dataset((Records([{"turns": ["a", "b"]}]),))
-    generate(config, data, tmp_path / "out.jsonl", Servers(config), deadline)
+    with answering(config, data, tmp_path / "out.jsonl") as job:
+        list(job.write(Servers(config), deadline))
     thaw.set()
     assert [m["content"] for m in written(tmp_path / "out.jsonl")[0]["messages"]] == ["a", "<a>"]

@@ -45,8 +45,7 @@ class ServedFeatures(FeatureSource):
     def features(self, pack: Pack) -> Float[Tensor, "T F"]:
         self._order()
         if not (self._ordered and _are_alike(self._ordered[0][0], pack)):
-            self.expect([pack])
-            self._order()
+            self._ordered.appendleft((pack, self._requests(pack)))
         under_way = self._under_way()
         rows = torch.cat([self._hedging.finish(e, under_way) for e in self._ordered[0][1]])
         self._ordered.popleft()
@@ -54,10 +53,12 @@ class ServedFeatures(FeatureSource):
         return torch.nn.functional.pad(rows, (0, 0, 0, len(pack.tokens) - pack.used))
 
     def _order(self) -> None:
-        for pack in itertools.islice(self._coming, self._ahead - len(self._ordered)):
-            documents = [pack.tokens[span] for span in document_spans(pack.positions[: pack.used])]
-            sends = (functools.partial(self._fetch, tokens.tolist()) for tokens in documents)
-            self._ordered.append((pack, list(map(self._hedging.start, sends))))
+        for pack in itertools.islice(self._coming, max(self._ahead - len(self._ordered), 0)):
+            self._ordered.append((pack, self._requests(pack)))
+
+    def _requests(self, pack: Pack) -> list[HedgedRequest]:
+        documents = [pack.tokens[span] for span in document_spans(pack.positions[: pack.used])]
+        return [self._hedging.start(functools.partial(self._fetch, x.tolist())) for x in documents]
 
     def _under_way(self) -> list[HedgedRequest]:
         return [hedged for _, hedging in self._ordered for hedged in hedging]

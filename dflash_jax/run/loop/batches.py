@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
+from dflash_jax.data.echo import Use, uses
+from dflash_jax.data.growing import GrowingStream, Stream
 from dflash_jax.data.packs import Pack, PackStream, make_pack
 from dflash_jax.features.handoff import Stack
-from dflash_jax.features.overlap import OnePackAhead
+from dflash_jax.features.kept import KeptFeatures
 from dflash_jax.features.sources import FeatureSource
+from dflash_jax.features.supply import Supply
 from dflash_jax.planning.memory import steps_ahead
 from dflash_jax.settings.resolve import ResolvedRun
 from dflash_jax.target.load import DTYPES
@@ -27,32 +30,33 @@ class Delivery(NamedTuple):
     batch: Batch
     packs: list[Pack]
     stacks: list[Stack]
+    number: int  # of its batch of packs
 
 
 class Batches:
-    """Step s takes packs s·n to s·n + n - 1, whatever the devices and however long each takes."""
+    """Batch b has the packs b·n to b·n + n - 1, whatever the devices and however long each takes.
+
+    Step s takes batch s, unless the run reuses batches from a window.
+    """
 
     def __init__(
         self,
-        stream: PackStream,
+        stream: Stream,
         sources: Sequence[FeatureSource],
+        kept: KeptFeatures | None,
         mesh: Mesh,
         run: ResolvedRun,
         first_step: int,
     ) -> None:
         self._run, self._stream, self._mesh = run, stream, mesh
-        self._sources = [
-            OnePackAhead(source) if source.is_eager and len(sources) > 1 else source
-            for source in sources
-        ]
-        self._turns = itertools.cycle(self._sources)
-        self._next = first_step
+        self.supply = Supply(sources, kept)
+        self._next, self._uses = first_step, self._uses_from(first_step)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "batches")
         self._queue: collections.deque[concurrent.futures.Future[Delivery]] = collections.deque()
         self.ahead = steps_ahead(len(sources), run.packs_per_step)
-        for turn, source in enumerate(self._sources):
-            indices = itertools.islice(self._own_packs(first_step), turn, None, len(sources))
-            source.expect(stream[index] for index in indices)
+        self.entered = 0  # the batches that the steps taken so far have reached
+        if isinstance(stream, PackStream):
+            self.supply.expect(stream, self._own_packs(first_step))
         self.end_at(run.steps)
 
     def end_at(self, steps: int) -> None:
@@ -85,27 +89,40 @@ class Batches:
         delivery = self._queue.popleft().result()
         for stack in delivery.stacks:
             stack.wait()
+        self.entered = max(self.entered, delivery.number + 1)
         self._order()
         return delivery
 
     def close(self, wait: bool = False) -> None:
         self._thread.shutdown(wait, cancel_futures=True)
-        for source in self._sources:
-            if isinstance(source, OnePackAhead):
-                source.close(wait)
+        self.supply.close(wait)
+
+    def _uses_from(self, step: int) -> Iterator[Use]:
+        run = self._run
+        every = uses(run.reuse or 1, run.window // run.packs_per_step, self._exists)
+        return itertools.islice(every, step, None)
+
+    def _exists(self, batch: int) -> bool:
+        """A target that is still writing goes on until the steps need no more."""
+        run, stream = self._run, self._stream
+        if isinstance(stream, GrowingStream):
+            if not run.epochs and batch * (run.reuse or 1) >= self._end:
+                stream.writing.wind_up()
+            stream.reach((batch + 1) * run.packs_per_step)
+        return batch * run.packs_per_step < stream.per_epoch
 
     def _own_packs(self, first_step: int) -> Iterator[int]:
         """The indices of those of this process's devices, in the order of `_make`."""
         run, mesh = self._run, self._mesh
         devices = np.repeat(mesh.devices, run.plan.packs // mesh.size)[: run.packs_per_step]
         own = [n for n, device in enumerate(devices) if device in mesh.local_devices]
-        for step in itertools.count(first_step) if own else ():
-            yield from (step * run.packs_per_step + n for n in own)
+        for use in self._uses_from(first_step) if own else ():
+            yield from (use.batch * run.packs_per_step + n for n in own)
 
     def _make(self, step: int) -> Delivery:
         run, plan, mesh = self._run, self._run.plan, self._mesh
-        indices = step * run.packs_per_step + np.arange(plan.packs)
-        packs = [self._stream[index] for index in indices[: run.packs_per_step].tolist()]
+        use, count = next(self._uses), run.packs_per_step
+        packs = [self._stream[use.batch * count + n] for n in range(count)]
         packs += [make_pack([], plan.tokens)] * (plan.packs - run.packs_per_step)
 
         each, stacks, features = plan.packs // mesh.size, [], []
@@ -114,12 +131,14 @@ class Batches:
                 stack = Stack(
                     (each, plan.tokens, plan.feature_width), DTYPES[run.target_dtype], device
                 )
-                features.append(stack.fill(map(self._features, packs[n * each : (n + 1) * each])))
+                own = packs[n * each : (n + 1) * each]
+                features.append(stack.fill(self._features(pack, use) for pack in own))
                 stacks.append(stack)
 
         def split(rows: Any) -> Any:
             return sharding.place(np.stack(rows), mesh, SPLIT)
 
+        indices = step * count + np.arange(plan.packs)
         batch = Batch(
             features=sharding.assemble(features, mesh, SPLIT),
             tokens=split([pack.tokens for pack in packs]),
@@ -129,8 +148,9 @@ class Batches:
                 [np.array([run.config.train.seed, i]).astype(np.uint32) for i in indices]
             ),
         )
-        return Delivery(batch, packs, stacks)
+        return Delivery(batch, packs, stacks, use.batch)
 
-    def _features(self, pack: Pack) -> Any:
-        """A pack's features, from each source in turn. An empty pack has none."""
-        return next(self._turns).features(pack) if pack.used else None
+    def _features(self, pack: Pack, use: Use) -> Any:
+        """An empty pack has none."""
+        comes_again = not (self._run.window and use.is_last)
+        return self.supply.features(pack, comes_again) if pack.used else None

@@ -84,6 +84,10 @@ class Trainer:
             self._session.watchdog.expect_beats(self._run.config.train.stall_seconds)
             if self._start.step < self._run.steps:
                 self._session.supervised(self._loop)
+        if self._run.window:
+            used = (self._run.steps - self._start.step) * self._run.packs_per_step
+            computed = self._batches.supply.computed
+            log.info(f"features: {computed:,} packs were computed for {used:,} uses")
         return Trained(self._run, self._state.weights)
 
     def _evaluate_the_start(self) -> None:
@@ -168,7 +172,8 @@ class Trainer:
     def _keep_pace(self, done: int) -> None:
         if not (self._pacer and self._is_sync_step(done)):
             return
-        if (run := self._pacer.review(self._run, done, self._evaluation_seconds)) is not self._run:
+        run = self._pacer.review(self._run, done, self._batches.entered, self._evaluation_seconds)
+        if run is not self._run:
             self._run = run
             self._batches.end_at(run.steps)
             self._outputs.store_settings(run)

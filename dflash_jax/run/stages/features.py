@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from dflash_jax.data.chats import Chat
+from dflash_jax.data.packs import PackStream
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.store import TokenStore
 from dflash_jax.decoding import Sampling
@@ -22,44 +22,45 @@ from dflash_jax.features.any_target import AnyTarget
 from dflash_jax.features.cache import FeatureCache, cache_name
 from dflash_jax.features.choice import choose_extractor
 from dflash_jax.features.handoff import to_jax
-from dflash_jax.features.kept import compute_ahead, keep
+from dflash_jax.features.kept import KeptFeatures
 from dflash_jax.features.served.target import ServedTarget
 from dflash_jax.features.sources import FeatureSource, HeldFeatures
+from dflash_jax.features.supply import Supply
+from dflash_jax.frontend import progress
 from dflash_jax.logs import log
-from dflash_jax.planning.feature_cache import FeaturePlan, plan_feature_cache, spare_packs
+from dflash_jax.planning.feature_cache import FeaturePlan
 from dflash_jax.run.data_checks import check_chats
 from dflash_jax.run.folder import RunFolder
 from dflash_jax.run.loop.validation import NEUTRAL_QUESTION, HeldOut
 from dflash_jax.run.migration import adopt_answers, adopt_feature_cache
 from dflash_jax.run.session import Session
+from dflash_jax.run.stages.memory import Memory
 from dflash_jax.run.stages.tokens import TrainingData
 from dflash_jax.run.start import Start
-from dflash_jax.runtime.devices import Placement
 from dflash_jax.settings.resolve import ResolvedRun
-from dflash_jax.target.gpus import free_gpu_bytes
 from dflash_jax.target.isolation import release_memory
 from dflash_jax.target.load import Target
 from dflash_jax.training import sharding
 
 
 class Features(NamedTuple):
-    sources: Sequence[FeatureSource]  # of the training packs, to be asked in turn
+    sources: Sequence[FeatureSource]  # of the training packs
+    kept: KeptFeatures | None
     held_out: HeldOut | None  # only the first host evaluates
     matrices: Matrices
     caveats: list[str]  # that go with the acceptance length
 
 
 def open_features(
-    run: ResolvedRun,
+    memory: Memory,
     data: TrainingData,
     start: Start,
     replicas: Sequence[AnyTarget],
     session: Session,
 ) -> Features:
+    run, planned, kept = memory
     clock, corpus, target = session.clock, data.corpus, replicas[0]
     clock.begin("checking and compiling the target")
-    demand = run.feature_demand(run.steps - start.step, session.cluster.processes)
-    planned = plan_feature_cache(demand, spare_capacity(run, session.placement))
     sources = extractors = _extractors(run, replicas, planned)
     caveats = (
         check_chats(run, corpus, target, bool(start.record)) if session.cluster.is_leader else []
@@ -75,30 +76,21 @@ def open_features(
         caveats += caveats_of(data.prompts, held_out.replay.answers[: held_out.prompts], run.target)
     for caveat in caveats:
         log.warning("%s", caveat)
-    if planned.kept:
-        epoch = corpus.stream.per_epoch
-        log.info(f"features: those of {planned.kept} of the {epoch} packs stay in GPU memory")
-        release_memory()  # what answering took
-        sources = keep(extractors, planned.kept)
-        if run.steps_undecided:
-            clock.begin("computing features")
-            compute_ahead(sources, corpus.stream, planned.kept)
-    return Features(
-        sources, held_out, _replicated_matrices(target, session.placement.mesh), caveats
-    )
+    release_memory()  # what answering took
+    if kept and run.steps_undecided and not run.window:
+        clock.begin("computing features")  # the clock needs one pace in all epochs
+        _compute_ahead(Supply(sources, kept), corpus.stream, planned.kept)
+    matrices = _replicated_matrices(target, session.placement.mesh)
+    return Features(sources, kept, held_out, matrices, caveats)
 
 
-def spare_capacity(run: ResolvedRun, placement: Placement) -> list[int]:
-    """The packs whose features fit on each replica's GPU, now that the replicas are loaded."""
-    devices, item = placement.hardware.devices, np.dtype(run.feature_dtype).itemsize
-    firsts = [gpus[0] for gpus in placement.replicas if gpus]
-    drafting = {d.local_hardware_id for d in placement.drafter if d in jax.local_devices()}
-    return [
-        spare_packs(
-            run.plan, item, free_gpu_bytes(gpu), len(firsts), devices if gpu in drafting else None
-        )
-        for gpu in firsts
-    ]
+def _compute_ahead(supply: Supply, stream: PackStream, count: int) -> None:
+    supply.expect(stream, range(count))
+    with progress("Computing features", count) as advance:
+        for index in range(count):
+            supply.features(stream[index], comes_again=True)
+            advance(1)
+    supply.close(wait=True)
 
 
 def _extractors(

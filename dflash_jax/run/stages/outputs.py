@@ -3,6 +3,7 @@
 import contextlib
 import uuid
 from collections.abc import Iterator
+from typing import Any
 
 from dflash_jax.config.stored import data_notes, write_stored
 from dflash_jax.errors import Stalled
@@ -46,8 +47,11 @@ def open_outputs(
     rows = target_rows_for(
         plan.spec, plan.dtype, *(x.addressable_data(0) for x in features.matrices)
     )
-    notes = data_notes(run.config, data.corpus.store.summary)
-    notes |= {"caveats": features.caveats} if features.caveats else {}
+
+    def notes() -> dict[str, Any]:
+        caveats = {"caveats": features.caveats} if features.caveats else {}
+        return data_notes(run.config, data.counts) | caveats
+
     checkpointer = Checkpointer(run, folder, cluster, record, bool(start.record), rows, notes)
 
     def report(run: ResolvedRun) -> None:
@@ -78,7 +82,7 @@ def _store_settings(run: ResolvedRun, data: TrainingData, session: Session) -> N
         return
     if run.schedule_knots:
         knots, minutes = list(run.schedule_knots), run.config.train.minutes
-        session.decisions.record(schedule_knots=knots, minutes=minutes)
+        session.decisions.record(schedule_knots=knots, minutes=minutes, epochs=run.epochs)
     write_stored(session.folder.config, run.stored_config(), len(data.corpus.held_out))
 
 

@@ -1,26 +1,39 @@
 """The stage that derives the settings which depend on the data, and says what they are."""
 
-from dflash_jax.config.schema import Config
+import dataclasses
+import math
+
 from dflash_jax.data.corpus import DataCounts
+from dflash_jax.data.growing import GrowingStream
 from dflash_jax.errors import UserError
 from dflash_jax.formats.serving import serving
 from dflash_jax.logs import log
 from dflash_jax.planning.arithmetic import weight_count
 from dflash_jax.run.job import Job
-from dflash_jax.run.loop.pacing import with_stored_schedule
+from dflash_jax.run.loop.pacing import following_epochs, with_stored_schedule
 from dflash_jax.run.session import Session
+from dflash_jax.run.stages.chats import Written
 from dflash_jax.run.stages.tokens import TrainingData
 from dflash_jax.run.start import Start
 from dflash_jax.runtime.devices import Placement
-from dflash_jax.settings.resolve import ResolvedRun, resolve
+from dflash_jax.settings.resolve import EPOCHS, ResolvedRun, resolve
 
 
 def resolve_run(
-    job: Job, config: Config, data: TrainingData, start: Start, session: Session
+    job: Job, written: Written, data: TrainingData, start: Start, session: Session
 ) -> ResolvedRun:
     counts = data.corpus.counts(job.info.config.vocab_size)
+    config, stream = written.request.config, data.stream
+    if written.paused and isinstance(stream, GrowingStream):
+        packs = stream.expected_packs(stream.per_epoch)
+        if config.train.minutes:
+            packs = min(packs, stream.head.per_epoch + written.paused.affordable)
+        packs = max(packs, stream.per_epoch) if math.isfinite(packs) else stream.per_epoch
+        counts = dataclasses.replace(counts, packs_per_epoch=math.ceil(packs))
     run = resolve(config, job.info, session.placement.hardware, job.existing, counts)
     run = with_stored_schedule(run, job.decisions)
+    if written.paused and not (config.train.minutes or run.epochs) and config.train.steps is None:
+        run = following_epochs(run, config.train.epochs or EPOCHS)
     if start.step > run.steps:
         raise UserError(f"The run is at step {start.step}, past train.steps={run.steps}.")
     _describe(run, counts, session.placement)

@@ -1,6 +1,7 @@
 """The stage that decides the steps of a run by the clock, from a few on random weights."""
 
 import dataclasses
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -9,15 +10,17 @@ import jax
 import numpy as np
 
 from dflash_jax.config.schema import Config
+from dflash_jax.data.growing import GrowingStream, Stream
 from dflash_jax.logs import log
 from dflash_jax.run.job import Job
-from dflash_jax.run.loop.batches import Batches
-from dflash_jax.run.loop.pacing import Pacer, Scheduled, Timings
-from dflash_jax.run.loop.programs import Programs
+from dflash_jax.run.loop.batches import Batches, Delivery
+from dflash_jax.run.loop.pacing import EpochPacer, Pacer, Scheduled, Timings
+from dflash_jax.run.loop.programs import Programs, Step
 from dflash_jax.run.session import Session
 from dflash_jax.run.start import Start
 from dflash_jax.settings.resolve import ResolvedRun
 from dflash_jax.training.optimizer import learning_rate
+from dflash_jax.training.state import State
 
 _TIMING_SHARE, _MOST_TIMING = 0.005, 10.0  # of the limit, and in seconds
 
@@ -25,28 +28,64 @@ _TIMING_SHARE, _MOST_TIMING = 0.005, 10.0  # of the limit, and in seconds
 def decide_steps(
     job: Job,
     run: ResolvedRun,
+    stream: Stream,
     start: Start,
     programs: Programs,
     batches_of: Callable[[ResolvedRun, int], Batches],
     session: Session,
 ) -> Scheduled:
-    is_laid_anew, pacer = not run.schedule_knots, None
+    is_laid_anew = not job.decisions.schedule_knots or run.steps_undecided
+    pacer: Pacer | EpochPacer | None = None
     session.cluster.barrier()
     if run.steps_undecided:
         session.clock.begin("timing a step")
-        endless = batches_of(dataclasses.replace(run, steps=sys.maxsize), 0)
-        timings = _time_steps(run, programs, endless, session)
+        timings = _timings(run, stream, start, programs, batches_of, session)
         pacer = Pacer(run, session.clock, session.cluster)
         run = pacer.decide(start.step, timings)
+    elif run.epochs and isinstance(stream, GrowingStream):
+        pacer = EpochPacer(stream)
     if job.earlier and is_laid_anew:
         _warn_of_a_jump(run, job.earlier, start.step)
     return Scheduled(run, pacer)
 
 
-def _time_steps(
-    run: ResolvedRun, programs: Programs, batches: Batches, session: Session
+def _timings(
+    run: ResolvedRun,
+    stream: Stream,
+    start: Start,
+    programs: Programs,
+    batches_of: Callable[[ResolvedRun, int], Batches],
+    session: Session,
 ) -> Timings:
-    clock, state = session.clock, Start().make_state(run, session.placement.mesh)
+    state = Start().make_state(run, session.placement.mesh)
+
+    def seconds_of_a_step(steps: int, window: int) -> float:
+        """With one step, its batch is used over and over."""
+        nonlocal state
+        batches = batches_of(dataclasses.replace(run, steps=steps, window=window, reuse=1), 0)
+        try:
+            take = functools.cache(batches.take) if steps == 1 else batches.take
+            state, seconds = _time_steps(state, programs.step, take, batches.ahead, session)
+            return seconds
+        finally:
+            batches.close(wait=True)
+
+    entry, entered = 0.0, int(start.step / (run.reuse or 1)) * bool(run.window)
+    step = seconds_of_a_step(1 if run.window else sys.maxsize, window=0)
+    if isinstance(stream, GrowingStream):
+        entry = stream.writing.pack_seconds * run.packs_per_step
+        entered = stream.per_epoch // run.packs_per_step
+    elif run.window:
+        entry = max(seconds_of_a_step(sys.maxsize, run.window) - step, 0)
+    evaluation = programs.validation.metrics(state.weights) if programs.validation else {}
+    return Timings(step, evaluation.get("eval_seconds", 0), entry, entered)
+
+
+def _time_steps(
+    state: State, step: Step, take: Callable[[], Delivery], ahead: int, session: Session
+) -> tuple[State, float]:
+    """The batches of the first `ahead` steps are ready, so those steps do not count."""
+    clock = session.clock
     enough = min(_TIMING_SHARE * clock.limit, _MOST_TIMING)
     ends: list[float] = []
     previous = None
@@ -54,18 +93,13 @@ def _time_steps(
     def has_timed_enough(steady: list[float]) -> bool:
         return session.cluster.any(len(steady) > 2 and steady[-1] - steady[0] > enough)
 
-    try:
-        while not has_timed_enough(ends[batches.ahead :]):
-            delivery = batches.take()
-            state, metrics = programs.step(state, delivery.batch, 0.0)
-            jax.block_until_ready(previous and previous[0])
-            previous = metrics, delivery
-            ends.append(clock.now())
-        jax.block_until_ready(state)
-    finally:
-        batches.close(wait=True)
-    evaluation = programs.validation.metrics(state.weights) if programs.validation else {}
-    return Timings(float(np.diff(ends[batches.ahead :]).mean()), evaluation.get("eval_seconds", 0))
+    while not has_timed_enough(ends[ahead:]):
+        delivery = take()
+        state, metrics = step(state, delivery.batch, 0.0)
+        jax.block_until_ready(previous and previous[0])
+        previous = metrics, delivery
+        ends.append(clock.now())
+    return jax.block_until_ready(state), float(np.diff(ends[ahead:]).mean())
 
 
 def _warn_of_a_jump(run: ResolvedRun, before: Config, step: int) -> None:

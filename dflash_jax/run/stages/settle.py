@@ -1,7 +1,7 @@
 """The first stage, which `plan` shares: every setting that can be settled without the data."""
 
 from dflash_jax.config.keys import Settings, check, settings_of
-from dflash_jax.config.schema import DrafterConfig
+from dflash_jax.config.schema import DrafterConfig, TrainConfig
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.evaluation.fit import fitted, read_drafter_for
 from dflash_jax.formats.checkpoints import stored_spec
@@ -15,6 +15,7 @@ from dflash_jax.run.request import RunRequest
 from dflash_jax.settings.architecture import check_unchanged
 from dflash_jax.settings.best import best_settings
 from dflash_jax.settings.estimator import Machine
+from dflash_jax.settings.resolve import EPOCHS
 from dflash_jax.settings.time_limit import fit_to_clock
 from dflash_jax.target.info import TargetInfo
 
@@ -69,8 +70,8 @@ def _find_origin(
 def _standing_decisions(request: RunRequest) -> Decisions:
     """A run without a checkpoint keeps what it has decided only if it is asked for the same."""
     decisions = Decisions.read(request.folder.clock)
-    if not request.config.train.minutes:  # a length in steps has replaced any schedule
-        decisions = decisions.model_copy(update={"schedule_knots": []})
+    if not (request.config.train.minutes or _follows_epochs(request.config.train, decisions)):
+        decisions = decisions.model_copy(update={"schedule_knots": [], "epochs": None})
     if request.folder.has_checkpoint():
         return decisions
     asked = {key: value for key, value in request.settings.items() if key != "out"}
@@ -79,6 +80,13 @@ def _standing_decisions(request: RunRequest) -> Decisions:
         return decisions
     spent = {WRITING: decisions.spent.get(WRITING, 0.0)} if has_chats else {}
     return Decisions(asked=asked, spent=spent)
+
+
+def _follows_epochs(train: TrainConfig, decisions: Decisions) -> bool:
+    """Whether a run that writes as it trains is still asked for the length that it began with."""
+    if train.steps is None:
+        return (train.epochs or EPOCHS) == decisions.epochs
+    return bool(decisions.epochs) and train.steps == decisions.schedule_knots[-1][0]
 
 
 def _as_typed(settings: Settings) -> str:

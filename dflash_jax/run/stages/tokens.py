@@ -1,10 +1,16 @@
 """The stage from a run's rows to its packs and held-out prompts. A resumed run keeps its own."""
 
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from dflash_jax.config.stored import read_held_out
 from dflash_jax.data.corpus import Corpus, prompts_to_take
 from dflash_jax.data.encoder import Encoder
+from dflash_jax.data.growing import LATER_GROUPS, GrowingStream, Stream, later_groups
 from dflash_jax.data.prepare import fingerprint_of, open_store, read_prompts
 from dflash_jax.data.store import TokenStore, groups_of
 from dflash_jax.errors import UserError
@@ -15,22 +21,66 @@ from dflash_jax.run.job import Job
 from dflash_jax.run.migration import has_former_fingerprint
 from dflash_jax.run.request import RunRequest
 from dflash_jax.run.session import Session
+from dflash_jax.run.stages.chats import Written
 from dflash_jax.target.info import TargetInfo
 
 
 class TrainingData(NamedTuple):
     encoder: Encoder
-    corpus: Corpus
+    corpus: Corpus  # of the token store
+    stream: Stream  # its packs, and any that are written later
     prompts: list[list[int]]  # to evaluate on
     evaluation: str  # a fingerprint of those and of their answers' limit
 
+    @property
+    def counts(self) -> Mapping[str, int]:
+        """The rows that are `kept` and their `tokens`, so far."""
+        if isinstance(self.stream, GrowingStream):
+            return self.stream.counts
+        return self.corpus.store.summary
 
-def tokenize(
-    job: Job, resumed: CheckpointRecord | None, grown_at: int | None, session: Session
-) -> TrainingData:
-    """A checkpoint up to the step `grown_at` was trained on fewer chats than there are now."""
+
+@contextlib.contextmanager
+def tokenized(
+    job: Job, written: Written, resumed: CheckpointRecord | None, session: Session
+) -> Iterator[TrainingData]:
     session.clock.begin("reading the data")
-    request, asked, folder, cluster = job.request, job.config.data, job.folder, session.cluster
+    data = _tokenize(job, written, resumed, session)
+    later = job.folder.tokens / LATER_GROUPS
+    if not written.paused:
+        if session.cluster.is_leader:
+            later.unlink(missing_ok=True)
+        yield _announced(data)
+        return
+    corpus, seed = data.corpus, job.config.train.seed
+    with (
+        tempfile.TemporaryFile(dir=job.folder.path) as scratch,
+        open(later if session.cluster.is_leader else os.devnull, "wb") as groups,
+    ):
+        left_out = [*corpus.kept_out, *groups_of(corpus.held_out).tolist()]
+        parts = corpus.store, corpus.stream, written.paused, data.encoder
+        stream = GrowingStream(*parts, left_out, seed, scratch, groups)
+        if not written.paused.results:
+            stream.reach(sys.maxsize)
+        yield _announced(data._replace(stream=stream))
+
+
+def _announced(data: TrainingData) -> TrainingData:
+    packs = data.corpus.stream
+    log.info(
+        f"packs: {packs.per_epoch:,} of {packs.size} tokens, {packs.fill:.1%} full; "
+        f"{len(data.prompts)} prompts to evaluate on"
+    )
+    if not data.prompts:
+        log.warning("with no prompts to evaluate on, the export is the last drafter, not the best")
+    return data
+
+
+def _tokenize(
+    job: Job, written: Written, resumed: CheckpointRecord | None, session: Session
+) -> TrainingData:
+    request, asked, folder, cluster = written.request, job.config.data, job.folder, session.cluster
+    grown_at = written.grown_at
     held_out = read_held_out(folder.config) if resumed else None
     if held_out == 0 and asked.eval_prompts and not asked.eval_path:
         raise UserError(
@@ -56,16 +106,13 @@ def tokenize(
     )
     kept_out = resumed.kept_out if resumed else groups_of(prompts).tolist()
     corpus = Corpus(store, asked, pack_tokens, seed, held_out, most_prompts, kept_out)
+    if written.paused:  # later chats may open with any of them
+        corpus.kept_out = kept_out
     if same and store.rules > (same.data_rules or store.rules):
         _check_rebuilt(job, same, digest(corpus.held_out, asked.eval_tokens))
-    prompts = _unseen(prompts, corpus) if given else corpus.held_out
-    log.info(
-        f"packs: {corpus.stream.per_epoch:,} of {pack_tokens} tokens, {corpus.stream.fill:.1%} "
-        f"full; {len(prompts)} prompts to evaluate on"
-    )
-    if not prompts:
-        log.warning("with no prompts to evaluate on, the export is the last drafter, not the best")
-    return TrainingData(encoder, corpus, prompts, digest(prompts, asked.eval_tokens))
+    later = later_groups(folder.tokens) if resumed else []
+    prompts = _unseen(prompts, corpus, later) if given else corpus.held_out
+    return TrainingData(encoder, corpus, corpus.stream, prompts, digest(prompts, asked.eval_tokens))
 
 
 def tokenizing(
@@ -94,11 +141,11 @@ def tokenizing(
     )
 
 
-def _unseen(prompts: list[list[int]], corpus: Corpus) -> list[list[int]]:
+def _unseen(prompts: list[list[int]], corpus: Corpus, later: list[int]) -> list[list[int]]:
     """Only a run that has begun with other prompts can have trained on these."""
     if corpus.kept_out:
         log.info(f"data: chats with {len(corpus.kept_out)} prompts of data.eval_path are left out")
-    unseen = corpus.unseen(prompts)
+    unseen = corpus.unseen(prompts, later)
     if seen := len(prompts) - len(unseen):
         log.warning(f"{seen} prompts of data.eval_path have been trained on, and are not evaluated")
     return unseen

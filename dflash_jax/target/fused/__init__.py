@@ -87,7 +87,7 @@ def _norm_of(module: Any) -> Norm:
     return Norm(module.weight, module.eps, offset=1.0)
 
 
-def _normed(module: nn.Module, x: Float[Tensor, "*rows H"]) -> Float[Tensor, "*rows H"]:
+def _normed(module: Any, x: Float[Tensor, "*rows H"]) -> Float[Tensor, "*rows H"]:
     x = x.to(module.weight.device)
     return operations(x.device).normed(x, _norm_of(module))
 
@@ -104,7 +104,8 @@ def _mlp(mlp: Any, x: Float[Tensor, "*rows H"]) -> Float[Tensor, "*rows H"]:
     gate, up = _products(x.flatten(0, -2), mlp.gate_proj, mlp.up_proj)
     run = operations(x.device)
     if isinstance(mlp.down_proj, Fp8Linear):
-        return mlp.down_proj.product(*run.gated_in_fp8(gate, up), x.dtype).view_as(x)
+        values, scales = run.gated_in_fp8(gate, up)
+        return mlp.down_proj.product(values, scales, x.dtype).view_as(x)
     return mlp.down_proj(run.gated(gate, up)).view_as(x)
 
 
