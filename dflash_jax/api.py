@@ -32,7 +32,7 @@ from dflash_jax.arguments import (
 )
 from dflash_jax.config import keys
 from dflash_jax.data.records import Records
-from dflash_jax.data.sources import Dataset, find_data
+from dflash_jax.data.sources import Dataset, find_data, reading
 from dflash_jax.errors import UserError
 from dflash_jax.evaluation.summary import Bench, Evaluation, Tuned
 from dflash_jax.files import cache_home
@@ -101,6 +101,8 @@ def evaluate_drafter(
     cache: Name | None = None,
     card: str | None = None,
     context: Whole = 0,
+    first_turns: bool = False,
+    by: str | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Measure acceptance lengths on the target's own answers. Returns what `eval --json` prints.
@@ -110,7 +112,7 @@ def evaluate_drafter(
         data: prompts or chats, as `train_drafter` takes them. Each of several paths is a set.
         target: by default the first that a drafter records.
         max_new_tokens: the longest answer.
-        prompts: use only the first so many of each set.
+        prompts: use so many of each set, from the turns of as many first rows.
         temperature: of the answers that `accept_length` is for. Those of `sampled` follow
             `serving.*`, by default as the drafter records or the target asks.
         seed: of sampled answers.
@@ -119,8 +121,10 @@ def evaluate_drafter(
         cache: a folder that keeps the answers. By default it is in ~/.cache.
         card: to estimate the speed-up for, as `plan_run` takes it, or "cpu". By default this one.
         context: tokens of other text to put before each prompt.
-        settings: `target.*`, `serving.*`, `data.thinking`, `data.template_args`, `data.columns`
-            and `train.gpus`.
+        first_turns: use only each conversation's first prompt.
+        by: a column, such as "model" or "metadata.tenant". τ is also given for each of its values.
+        settings: `target.*`, `serving.*`, `data.thinking`, `data.template_args`, `data.columns`,
+            `data.where` and `train.gpus`.
     """
     names = list(map(os.fspath, as_list(drafter)))
     if not names:
@@ -132,11 +136,11 @@ def evaluate_drafter(
         picture.suffix.lower() in (".png", ".svg", ".pdf") and picture.parent.is_dir()
     ):
         raise UserError(f"The plot {plot} must be a .png, .svg or .pdf in a folder that exists.")
-    columns = config.data.columns
+    options = reading(config.data)
     if names_files(data):
-        datasets = [find_data("--data", os.fspath(name), columns=columns) for name in as_list(data)]
+        datasets = [find_data("--data", os.fspath(name), **options) for name in as_list(data)]
     else:
-        datasets = [Dataset((Records(data),), columns=columns)]
+        datasets = [Dataset((Records(data),), **options)]
     from dflash_jax.commands.evaluate import evaluate
 
     results = evaluate(
@@ -150,6 +154,8 @@ def evaluate_drafter(
         cache=Path(cache).expanduser() if cache else cache_home() / "answers",
         gpu=served_on,
         context=context,
+        first_turns=first_turns,
+        by=by,
     )
     if picture:
         from dflash_jax.plots.acceptance import plot_evaluation
@@ -171,6 +177,7 @@ def bench_server(
     prompts: Count = 64,
     max_new_tokens: AnswerLength = 256,
     temperature: Temperature = 0.0,
+    min_speedup: Annotated[float, Field(gt=0, le=1e6)] | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Bench:
     """Measure a running vLLM, SGLang or llama.cpp server. Returns what `bench --json` prints.
@@ -183,13 +190,19 @@ def bench_server(
         concurrency: the numbers of requests at once.
         target: of the drafter. By default the one that it records.
         model: the served name to ask for. By default the adapter `tuned`, or else the first.
-        prompts: use only the first so many.
+        prompts: use so many, from the turns of as many first rows.
         max_new_tokens: the longest answer.
         temperature: of the served answers and of the replay.
+        min_speedup: a gate. The result's `shortfalls` are empty only if the server has a drafter
+            and is so much faster than `baseline` at every concurrency.
         settings: those of `evaluate_drafter`, `generate.key_variable` and `generate.timeout`.
     """
     given, rows = settings_and_rows(target, data, None, None, settings)
     refuse_unused("bench", given, _BENCH_KEYS)
+    if min_speedup and baseline is None:
+        raise UserError(
+            "--min-speedup needs --baseline, a server of the model without the drafter."
+        )
     temperature = given.get("serving.temperature") or temperature
     given["serving.temperature"] = temperature
     sampling = {
@@ -209,7 +222,7 @@ def bench_server(
         replayed = name, keys.build(evaluation_settings([name], None, None, recorded | own))
     from dflash_jax.commands.bench import bench
 
-    return bench(config, (server, baseline), dataset, prompts, levels, replayed, model)
+    return bench(config, (server, baseline), dataset, prompts, levels, replayed, model, min_speedup)
 
 
 @checked
@@ -244,7 +257,7 @@ def tune_serving(
         raise UserError("vLLM chooses its GPUs. Name them with CUDA_VISIBLE_DEVICES.")
     if not (levels := as_list(concurrency)):
         raise UserError("tune needs a --concurrency such as 1,8,32.")
-    given, rows = settings_and_rows(None, data, None, None, {"data.columns": config.data.columns})
+    given, rows = settings_and_rows(None, data, None, None, {"data": reading(config.data)})
     dataset, words = dataset_of(keys.build(given), rows), words_of(vllm, "--vllm")
     from dflash_jax.commands.tune import Asked, tune
 

@@ -171,7 +171,9 @@ def evaluate(
     ],
     data: Annotated[list[str], option("Prompts or chats. May be repeated.", metavar="PATH")],
     target: Annotated[str | None, option("Default: the drafter's.", metavar="MODEL")] = None,
-    prompts: Annotated[int | None, option("Use the first N of each.", min=1, metavar="N")] = None,
+    prompts: Annotated[
+        int | None, option("Use N, from the first N rows.", min=1, metavar="N")
+    ] = None,
     max_new_tokens: Annotated[int, option("Longest answer.", min=2)] = 256,
     temperature: Annotated[
         float, option("Of the first set of answers; serving.* gives the second.", min=0)
@@ -188,6 +190,10 @@ def evaluate(
     context: Annotated[
         int, option("Tokens of other text before each prompt.", min=0, metavar="N")
     ] = 0,
+    first_turns: Annotated[
+        bool, option("Only each conversation's first prompt.", "--first-turns")
+    ] = False,
+    by: Annotated[str | None, option("Also τ for each of its values.", metavar="COLUMN")] = None,
     target_gpus: TargetGpus = None,
     drafter_gpus: DrafterGpus = None,
     as_json: Json = False,
@@ -208,6 +214,8 @@ def evaluate(
             cache=cache,
             card=card,
             context=context,
+            first_turns=first_turns,
+            by=by,
             settings=settings | flag_settings(target_gpus, drafter_gpus),
         )
     print(
@@ -232,9 +240,12 @@ def bench(
         str | None, option("The served model or adapter to ask for.", metavar="NAME")
     ] = None,
     concurrency: Annotated[str, option("Requests at once.", metavar="N,N")] = "1,8",
-    prompts: Annotated[int, option("Use the first N.", min=1, metavar="N")] = 64,
+    prompts: Annotated[int, option("Use N, from the first N rows.", min=1, metavar="N")] = 64,
     max_new_tokens: Annotated[int, option("Longest answer.", min=2)] = 256,
     temperature: Annotated[float, option("Of the served answers.", min=0)] = 0.0,
+    min_speedup: Annotated[
+        float | None, option("Exit with 1 below this, or without a drafter.", metavar="X")
+    ] = None,
     target_gpus: TargetGpus = None,
     drafter_gpus: DrafterGpus = None,
     as_json: Json = False,
@@ -255,9 +266,12 @@ def bench(
             prompts=prompts,
             max_new_tokens=max_new_tokens,
             temperature=temperature,
+            min_speedup=min_speedup,
             settings=settings | flag_settings(target_gpus, drafter_gpus),
         )
-    print(json.dumps(result) if as_json else printable(tables.describe_bench(result)))
+        print(json.dumps(result) if as_json else printable(tables.describe_bench(result)))
+        if shortfalls := result.get("shortfalls"):
+            raise UserError(f"--min-speedup is not met: {'; '.join(shortfalls)}.")
 
 
 @app.command()

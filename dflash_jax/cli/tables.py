@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from dflash_jax.config.keys import described_keys
 from dflash_jax.config.sampler import Sampler
+from dflash_jax.data.paths import as_text
+from dflash_jax.data.prompts import described
 from dflash_jax.evaluation.summary import Bench, Summary, Tuned
 from dflash_jax.formats.gain import Gain
 from dflash_jax.logs import duration
@@ -36,8 +39,8 @@ def describe_evaluation(results: Sequence[Summary]) -> str:
         first, added = drafters[0], drafters[0].get("added_context")
         behind = f" behind {added:,} tokens of other text" if added else ""
         lines.append(
-            f"\n{data}: {first['prompts']} prompts{behind}, {first['cut_share']:.0%} of the "
-            "answers cut at the limit"
+            f"\n{data}: {described(first['prompts'], first['later_turns'])}{behind}, "
+            f"{first['cut_share']:.0%} of the answers cut at the limit"
         )
         for result in drafters:
             lines.append(f"  {result['drafter']}")
@@ -61,6 +64,10 @@ def _rows(result: Summary) -> list[tuple[str, str]]:
         kept = result["accept_length"] / plain
         rows.append(("without that text", f"{plain:.3f}  (it keeps {kept:.0%})"))
     rows.append(("mean over prompts", f"{result['mean_of_means']:.3f}"))
+    for kind in result["by_kind"] if len(result["by_kind"]) > 1 else ():
+        share = f"({kind['share']:.0%} of the tokens)"
+        rows.append((f"in {kind['kind']}", f"{kind['accept_length']:.3f}  {share}"))
+    rows += _groups(result)
     for budget, tree in result["trees"].items():
         rows.append((f"tree of {budget}", estimate(tree["accept_length"], tree["interval"])))
     shares = [count / result["rounds"] for count in result["histogram"]]
@@ -79,11 +86,22 @@ def _rows(result: Summary) -> list[tuple[str, str]]:
         sampler = Sampler(**{key: sampled[key] for key in result["sampling"]})  # type: ignore[literal-required]
         rows.append((f"For {sampler.requests}, with {sampled['drafts']} drafts:", ""))
         rows.append(("acceptance length", estimate(sampled["accept_length"], sampled["interval"])))
+        rows += _groups(sampled)
         for drafts, by_tokens in sampled["by_drafts"].items():
             lengths = [at["accept_length"] for at in by_tokens]
             rows.append((f"k {drafts} drafts", _columns(lengths, ".2f")))
         rows += _estimate(sampled)
     return rows
+
+
+def _groups(result: Any) -> list[tuple[str, str]]:
+    return [
+        (
+            f"  {as_text(x['value'])[:60]} ",
+            f"{x['accept_length'] or math.nan:.3f}  ({x['prompts']} prompts)",
+        )
+        for x in result.get("groups", ())
+    ]
 
 
 def _columns(values: Any, form: str) -> str:
@@ -146,7 +164,8 @@ def describe_bench(bench: Bench) -> str:
         rows.append([str(result["concurrency"]), *(shown(rate, "{:,.1f}") for rate in rates)])
         rows[-1] += [shown(result["speedup"], "{:.2f}x"), *(shown(x, "{:.3f}") for x in lengths)]
     tokens = f", {bench['tokens']} speculative tokens" if bench["tokens"] else ""
-    heading = f"{bench['engine']} serving {bench['model']}{tokens}; {bench['prompts']} prompts"
+    prompts = described(bench["prompts"], bench["later_turns"])
+    heading = f"{bench['engine']} serving {bench['model']}{tokens}; {prompts}"
     return "\n".join([heading, *aligned(rows), *(note["text"] for note in bench["notes"])])
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from dflash_jax.config.sampler import Sampler, request_fields, stated_in
 from dflash_jax.config.schema import Config
-from dflash_jax.data.chats import Chat, Forms, Text, report_unused
+from dflash_jax.data.chats import Chat, Example, Text
+from dflash_jax.data.prompts import read_turns
 from dflash_jax.data.records import Records
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import Dataset
-from dflash_jax.data.tally import Skipped
 from dflash_jax.data.templates.rendering import run_variables
 from dflash_jax.errors import UserError, did_you_mean
 from dflash_jax.evaluation.diagnosis import Replayed, diagnose, missing_speculation
@@ -36,6 +36,7 @@ def bench(
     concurrencies: Sequence[int],
     drafter: tuple[str, Config] | None,
     model: str | None,
+    min_speedup: float | None,
 ) -> Bench:
     """`urls` are the server's and the baseline's. A drafter comes with its replay's config."""
     prompts = read_requests(data, count)
@@ -70,16 +71,29 @@ def bench(
             notes += diagnose(own, replayed, repeats)
         for baseline in baselines:
             notes += _doubts(server, baseline, timings[0][1])
-    return Bench(
+    result = Bench(
         engine=server.engine,
         model=server.model,
         prompts=len(prompts),
+        later_turns=sum(len(x.first_question().messages) < len(x.messages) for _, x in prompts),
         tokens=own.tokens_a_round,
         results=[
             _result(n, replayed, *pair) for n, pair in zip(concurrencies, timings, strict=True)
         ],
         notes=notes,
     )
+    if min_speedup is not None:
+        result["shortfalls"] = _shortfalls(result, min_speedup)
+    return result
+
+
+def _shortfalls(result: Bench, least: float) -> list[str]:
+    has_none = any(note["cause"] == "no_drafter" for note in result["notes"])
+    return ["the server shows no sign of a drafter"] * has_none + [
+        f"the speed-up at {at['concurrency']} is {at['speedup']:.3f}, below {least:g}"
+        for at in result["results"]
+        if not (at["speedup"] or 0) >= least
+    ]
 
 
 def model_to_ask(
@@ -107,25 +121,15 @@ def model_to_ask(
 
 
 def read_requests(data: Dataset, count: int) -> Prompts:
-    prompts: Prompts = []
-    forms, skipped = Forms(data.columns), Skipped()
-    for _, row in data.rows():
-        try:
-            example = forms.example_of(row.parse())
-            if isinstance(example, Text):
-                example = Chat([{"role": "user", "content": example.text}])
-            if not isinstance(example, Chat):
-                raise BadRow("not_a_chat", "a server takes messages, not tokens")
-            prompts.append((row.place, example.opening()))
-        except BadRow as bad:
-            skipped.add(row.place, bad)
-        if len(prompts) == count:
-            break
-    skipped.report()
-    report_unused(forms.unused)
-    if not prompts:
-        raise UserError(f'{data} has no usable prompt. A row is {{"prompt": "..."}}, or a chat.')
-    return prompts
+    return [(turn.row.place, turn.prompt) for turn in read_turns(data, count, _as_chat)]
+
+
+def _as_chat(example: Example) -> Chat:
+    if isinstance(example, Text):
+        return Chat([{"role": "user", "content": example.text}])
+    if not isinstance(example, Chat):
+        raise BadRow("not_a_chat", "a server takes messages, not tokens")
+    return example
 
 
 def _time(server: Server, prompts: Prompts, fields: dict[str, Any], concurrency: int) -> Timing:
@@ -191,7 +195,7 @@ def _replay(
     [summary] = evaluate(
         config,
         [drafter],
-        [Dataset((Records(rows),))],
+        [Dataset((Records(rows),), is_final=True)],
         prompts=None,
         max_new_tokens=max_new_tokens,
         temperature=temperature,

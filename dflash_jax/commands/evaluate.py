@@ -14,12 +14,14 @@ from dflash_jax.config.sampler import Sampler
 from dflash_jax.config.schema import Config
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.filler import Filler
-from dflash_jax.data.prepare import read_prompts
+from dflash_jax.data.logs import flattened
+from dflash_jax.data.messages import fields_of
+from dflash_jax.data.prompts import Turn, groups_of_turn, read_turns
 from dflash_jax.data.sources import Dataset
 from dflash_jax.decoding import Sampling
 from dflash_jax.drafter.spec import DrafterSpec
-from dflash_jax.errors import UserError
-from dflash_jax.evaluation.comparison import compare
+from dflash_jax.errors import UserError, did_you_mean
+from dflash_jax.evaluation.comparison import PromptSet, compare
 from dflash_jax.evaluation.fit import read_drafter_for
 from dflash_jax.evaluation.summary import Summary
 from dflash_jax.evaluation.trees import check_trees, tree_budgets
@@ -60,6 +62,8 @@ def evaluate(
     cache: Path,
     gpu: tuple[str, GpuSpec] | None = None,
     context: int = 0,
+    first_turns: bool = False,
+    by: str | None = None,
 ) -> list[Summary]:
     """`config` gives the target, the GPUs, the template's settings and the tree budgets.
 
@@ -75,11 +79,14 @@ def evaluate(
     for _, drafter in drafters:
         check_trees(drafter.spec, budgets)
     encoder = info.encoder(config.data, info.longest_document)
-    prompt_sets = [(str(data), read_prompts(data, encoder, prompts)) for data in datasets]
+    turns = [read_turns(x, prompts, encoder.first_prompt, first_turns, by) for x in datasets]
+    prompt_sets = [
+        _prompt_set(str(data), own, by) for data, own in zip(datasets, turns, strict=True)
+    ]
     if context:
         prompt_sets += [
-            _behind_text(data, plain, encoder, context, max_new_tokens)
-            for data, (_, plain) in zip(datasets, prompt_sets, strict=True)
+            _behind_text(plain, own, encoder, context, max_new_tokens)
+            for plain, own in zip(prompt_sets, turns, strict=True)
         ]
     dtype = dtype_for(config.target, placement.on_gpu)
     sampling = Sampling(max_new_tokens, encoder.max_length, sampler.at(temperature), seed)
@@ -93,7 +100,9 @@ def evaluate(
         else:
             target = Target.load(info, placement.replicas[0], dtype)
         device = placement.drafter[0]
-        results = compare(drafters, prompt_sets, target, device, sampling, sampler, cache, budgets)
+        results = compare(
+            drafters, prompt_sets, target, encoder, device, sampling, sampler, cache, budgets
+        )
     if context:
         without, results = results[: len(results) // 2], results[len(results) // 2 :]
         for result, plain in zip(results, without, strict=True):
@@ -101,8 +110,9 @@ def evaluate(
                 {"added_context": context, "accept_length_without": plain["accept_length"]}
             )
     gpu_name, figures = gpu or found_gpu(placement.hardware.chip.name if placement.on_gpu else None)
-    pairs = itertools.product(prompt_sets[: len(datasets)], drafters)
-    for result, ((_, asked), (name, drafter)) in zip(results, pairs, strict=True):
+    groups = ([groups_of_turn(turn, encoder) for turn in own] for own in turns)
+    pairs = itertools.product(groups, drafters)
+    for result, (asked, (name, drafter)) in zip(results, pairs, strict=True):
         result.update(cast(Summary, _training_of(name, drafter.spec)))
         result["warnings"] += _warn_of_training_on(name, asked)
         if engine := engine_if_known(info, drafter.spec, figures, result["context"]):
@@ -118,20 +128,35 @@ def _add_estimate(result: Any, engine: Engine, gpu_name: str, sampler: Sampler) 
         result.update(engine.gain(gpu_name, lengths).model_dump())
 
 
+def _prompt_set(name: str, turns: list[Turn[list[int]]], by: str | None) -> PromptSet:
+    labels = [turn.label(by) for turn in turns] if by else []
+    if by and all(label is None for label in labels):
+        columns = list(flattened(fields_of(turns[0].row.parse())))
+        raise UserError(
+            f"--by {by}: no row of {name} has that. {did_you_mean(by, columns)}".strip()
+        )
+    return PromptSet(name, [x.prompt for x in turns], sum(x.is_later for x in turns), labels)
+
+
 def _behind_text(
-    data: Dataset, plain: list[list[int]], encoder: Encoder, context: int, max_new_tokens: int
-) -> tuple[str, list[list[int]]]:
+    plain: PromptSet,
+    turns: list[Turn[list[int]]],
+    encoder: Encoder,
+    context: int,
+    max_new_tokens: int,
+) -> PromptSet:
     """The same prompts as `plain`, each with room for a whole answer."""
-    room = encoder.max_length - max(map(len, plain)) - max_new_tokens - _JOINT
+    room = encoder.max_length - max(map(len, plain.prompts)) - max_new_tokens - _JOINT
     if context > room:
         raise UserError(
-            f"--context {context} leaves no room for the prompts of {data} and their answers in "
-            f"the target's {encoder.max_length:,} positions. Give at most {max(room, 0)}."
+            f"--context {context} leaves no room for the prompts of {plain.name} and their answers "
+            f"in the target's {encoder.max_length:,} positions. Give at most {max(room, 0)}."
         )
-    return str(data), read_prompts(data, Filler(encoder, context), len(plain))
+    filler = Filler(encoder, context)
+    return plain._replace(prompts=[filler.first_prompt(turn.example) for turn in turns])
 
 
-def _warn_of_training_on(name: str, prompts: list[list[int]]) -> list[str]:
+def _warn_of_training_on(name: str, prompts: list[set[int]]) -> list[str]:
     with contextlib.suppress(OSError, UserError):  # the run has lost its token store
         if (run := run_around(Path(name))) and (seen := count_trained_on(run, prompts)):
             return [

@@ -1,6 +1,7 @@
 """Looking at one pack of one step of a run: its tokens, its masks, and where a drafter looks."""
 
 import dataclasses
+import itertools
 import os
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
 
+from dflash_jax.config.schema import Config
 from dflash_jax.config.stored import read_held_out
 from dflash_jax.data.corpus import Corpus
-from dflash_jax.data.packs import Pack
+from dflash_jax.data.echo import uses
+from dflash_jax.data.packs import Pack, PackStream
 from dflash_jax.data.store import TokenStore
 from dflash_jax.drafter.weights import build_drafter
 from dflash_jax.errors import UserError
@@ -59,7 +62,7 @@ class StepView:
         info = dataclasses.replace(self._info, in_fp8=False)
         target = Target.load(info, [], self._run.stored_config().target.dtype or "fp32")
         tokens, positions = self._pack.tokens[span], self._pack.positions[span]
-        features = to_numpy(Bucketed(target, spec.target_layers)(tokens, positions))
+        features = to_numpy(Bucketed(target, spec.target_layers).features(self._pack)[span])
         ids = [int(tokens[-1])] + [spec.mask_token_id] * (spec.block_size - 1)
         embedded = jnp.asarray(to_numpy(target.embedding[ids]), jnp.float32) * spec.embedding_scale
         plain, found = load_kernels("xla"), []
@@ -85,6 +88,20 @@ class StepView:
         return slice(anchors[block] - self._pack.positions[anchors[block]], anchors[block] + 1)
 
 
+def _pack_at(folder: RunFolder, config: Config, stream: PackStream, step: int, pack: int) -> Pack:
+    count, is_head = config.train.packs_per_step or 1, Decisions.read(folder.clock).head_bytes
+    window = (config.data.reuse_window or 0) // count
+    order = uses(
+        config.data.reuse or 1, window, lambda n: bool(is_head) or n * count < stream.per_epoch
+    )
+    index = next(itertools.islice(order, step - 1, None)).batch * count + pack
+    if is_head and index >= stream.per_epoch:
+        raise UserError(
+            f"Step {step} has chats that were written during training. Name an earlier one."
+        )
+    return stream[index]
+
+
 @library_defaults()
 def inspect_step(run: str | os.PathLike[str], step: int = 1, pack: int = 0) -> StepView:
     """Rebuild a pack of a run, with the anchors that were drawn from it.
@@ -106,6 +123,7 @@ def inspect_step(run: str | os.PathLike[str], step: int = 1, pack: int = 0) -> S
     if step <= (grown_at := Decisions.read(folder.clock).grown_at or 0):
         raise UserError(f"{folder.path} got more chats after step {grown_at}. Name a later step.")
     index = (step - 1) * train.packs_per_step + pack
+    is_sliding = "full" not in drafter.layer_types and not config.data.feature_cache
     corpus = Corpus(
         TokenStore(folder.tokens),
         config.data,
@@ -113,8 +131,9 @@ def inspect_step(run: str | os.PathLike[str], step: int = 1, pack: int = 0) -> S
         train.seed,
         read_held_out(folder.config),
         kept_out=kept_out_of(folder),
+        reach=drafter.window if is_sliding else None,
     )
-    found = corpus.stream[index]
+    found = _pack_at(folder, config, corpus.stream, step, pack)
     anchor_seed = np.array([train.seed, index], np.uint32)
     anchors = pack_anchors(anchor_seed, found.supervised, found.positions, train.anchors)
     anchors, positions = anchors[anchors < len(found.tokens)], jnp.asarray(found.positions)

@@ -84,7 +84,9 @@ def _survey(job: Job, estimator: Estimator, tokens: int | None, scratch: Path) -
         encoder = job.info.encoder(config.data, job.info.lengths(config.data).max_length)
         if not is_unwritten:
             pack = estimator.outline.tokens
-            return _Data(survey(request.data, config.data, encoder, pack, scratch), False)
+            return _Data(
+                survey(request.data, config.data, encoder, pack, job.reach, scratch), False
+            )
         assert request.prompts
         rows, prompt = survey_prompts(request.prompts, encoder)
         chat = estimator.chat_tokens(round(prompt))

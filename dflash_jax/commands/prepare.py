@@ -9,6 +9,7 @@ from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.prepare import open_store
 from dflash_jax.data.store import TokenStore
 from dflash_jax.run.request import RunRequest
+from dflash_jax.run.stages.settle import with_lengths
 from dflash_jax.run.stages.tokens import tokenizing
 from dflash_jax.target.info import target_of
 
@@ -41,8 +42,10 @@ class PreparedData:
 
 
 def prepare(request: RunRequest, show: int) -> PreparedData:
-    config, folder = request.config, request.folder
-    info = target_of(config.target)
+    info, folder = target_of(request.config.target), request.folder
+    if not folder.has_checkpoint():
+        request = with_lengths(request, info, None, None)
+    config = request.config
     trained = folder.has_checkpoint() and folder.tokens.exists()
     trained_on = TokenStore(folder.tokens).fingerprint if trained else None
     encoder, fingerprint = tokenizing(request, info, trained_on)

@@ -25,7 +25,8 @@ KEYS: dict[str, FieldInfo] = {
 } | {"out": Config.model_fields["out"]}
 _MAPPINGS = {
     "data.template_args": "a mapping such as {reasoning_effort: low}",
-    "data.columns": "a column for prompt, answer, system or messages, and any for ignored",
+    "data.columns": "a column for prompt, answer, system, messages or tools, and any for ignored",
+    "data.where": "a mapping from columns to values, such as {model: support-v2}",
 }
 
 
@@ -88,9 +89,9 @@ def _with_entries_joined(raw: Mapping[str, Any]) -> dict[str, Any]:
     """`data.columns.prompt=q` is one entry of `data.columns`."""
     joined: dict[str, Any] = {}
     for key, value in raw.items():
-        parent, _, entry = str(key).rpartition(".")
-        if parent in _MAPPINGS and parent not in raw:
-            joined.setdefault(parent, {})[entry] = value
+        parent = next((name for name in _MAPPINGS if str(key).startswith(f"{name}.")), None)
+        if parent and parent not in raw:
+            joined.setdefault(parent, {})[key.removeprefix(f"{parent}.")] = value
         else:
             joined[key] = value
     return joined

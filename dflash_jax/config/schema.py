@@ -22,6 +22,7 @@ from dflash_jax.config.values import (
     VariableName,
     Variables,
     Weighted,
+    Where,
 )
 
 Term = Literal["ce", "kl", "reverse_kl", "js", "tv", "nla", "lk"]
@@ -88,11 +89,11 @@ class DataConfig(_Section, frozen=True):
     )
     max_length: Unset[Annotated[int, Number(4)]] = _key(
         None,
-        "Longer chats are cut. Default: pack_tokens, or the target's limit if lower.",
+        "Longer chats are cut. Default: pack_tokens, or more if the data needs it.",
         fixed=True,
     )
     pack_tokens: Unset[Annotated[int, Number(4, 2**20)]] = _key(
-        None, "Tokens in a pack of chats. Default: 4096, or max_length if higher.", fixed=True
+        None, "Tokens in a pack of chats. Default: 4096, or what the longest need.", fixed=True
     )
     thinking: Unset[Switch] = _key(
         None, "The chat template's enable_thinking. Default: the template's own.", fixed=True
@@ -102,8 +103,11 @@ class DataConfig(_Section, frozen=True):
     )
     columns: Unset[Columns] = _key(
         None,
-        "Names columns that are not detected, such as {prompt: q, ignored: [a, b]}.",
+        "Names columns that are not detected, such as {prompt: q} or {messages: call.turns}.",
         fixed=True,
+    )
+    where: Unset[Where] = _key(
+        None, "Keep the rows that have these values, such as {model: support-v2}.", fixed=True
     )
     eval_prompts: Unset[Index] = _key(
         None,
@@ -220,7 +224,7 @@ class TrainConfig(_Section, frozen=True):
     )
     anchors: Unset[Annotated[int, Number(1, 2**20)]] = _key(
         None,
-        "Blocks drafted in each pack. Default: an eighth of its tokens, at least 512.",
+        "Blocks drafted in each pack. Default: an eighth of it or 512, if answers need them.",
         fixed=True,
     )
     packs_per_step: Unset[Count] = _key(
@@ -305,6 +309,9 @@ class GenerateConfig(_Section, frozen=True):
         None, "What its own prompts are about. Default: chat, code, maths and several languages."
     )
     system: Unset[Text] = _key(None, "A system prompt for the chats that it writes.")
+    history: Unset[Choice[Literal["logged", "own"]]] = _key(
+        None, "The earlier answers that a turn follows. Default: logged if tools gave results."
+    )
     server: Unset[Addresses] = _key(
         None,
         "OpenAI-compatible servers, as in http://localhost:8000/v1. Default: target.servers.",

@@ -18,7 +18,7 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, Strict
 
 _T = TypeVar("_T")
-ColumnRole = Literal["prompt", "answer", "system", "messages", "ignored"]
+ColumnRole = Literal["prompt", "answer", "system", "messages", "tools", "ignored"]
 _NULLS = "", "~", "null", "None", "auto"
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -148,4 +148,5 @@ SwitchOrFolder = Annotated[
     BeforeValidator(lambda value: False if _null(value) is None else value),
 ]
 Variables = Annotated[dict[Text, JsonValue], BeforeValidator(lambda v: _typed(_collection(v)))]
+Where = Annotated[dict[Text, Paths], BeforeValidator(_collection)]
 Columns = Annotated[dict[ColumnRole, Paths], BeforeValidator(_by_role)]

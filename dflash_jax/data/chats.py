@@ -3,14 +3,17 @@
 No column is passed over in silence: each is read, known to be harmless, or reported.
 """
 
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from dflash_jax.data.logs import answer_in, as_chat_row, exchange_in, refuse_failure, response_in
 from dflash_jax.data.messages import (
     MEDIA,
     Message,
     answer_places,
+    as_history,
     fields_of,
     is_message,
     messages_of,
@@ -18,8 +21,10 @@ from dflash_jax.data.messages import (
     text_of,
     tools_of,
     unquoted,
+    with_last_turn,
 )
-from dflash_jax.data.rows import BadRow
+from dflash_jax.data.paths import value_at
+from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.data.written import WRITTEN, are_records, attached
 from dflash_jax.logs import log
 
@@ -27,8 +32,10 @@ _CHATS = "messages", "conversations", "conversation", "turns"
 _PROMPTS = "instruction", "prompt", "question", "query", "problem"
 _ANSWERS = "completion", "response", "output", "chosen", "solution", "answer"
 _VARIABLES = "reasoning_effort", "enable_thinking"  # of the template
-FORM_COLUMNS = {*_CHATS, *_PROMPTS, "input", "text", "input_ids"}  # a row needs one of these
+# A row needs one of these.
+FORM_COLUMNS = {*_CHATS, *_PROMPTS, "input", "text", "input_ids", "proxy_server_request"}
 
+GROUP = "held_out_group"  # a column of the chats that we write
 ALL_COLUMNS = {*FORM_COLUMNS, *_ANSWERS, "system"}
 # What describes a row, or a request, and would not be shown to the model.
 _HARMLESS = re.compile(
@@ -43,11 +50,24 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
     variables: dict[str, Any] | None = None  # of the chat template, over those of the run
+    group: int | None = None  # of the chats that are held out together, if not by its first prompt
 
     def opening(self) -> "Chat":
         """What precedes its first answer."""
         end = next(iter(answer_places(self.messages)), None)
         return self._replace(messages=self.messages[:end])
+
+    def first_question(self) -> "Chat":
+        """The same, even if that answer is only context."""
+        counted = [{k: v for k, v in message.items() if k != "weight"} for message in self.messages]
+        return self._replace(messages=counted).opening()
+
+    def before(self, place: int) -> "Chat":
+        """What the answer at `place` follows. Its earlier answers are only context."""
+        history = as_history(self.messages[:place])
+        return self._replace(
+            messages=[m | {"weight": 0} if m["role"] == "assistant" else m for m in history]
+        )
 
 
 class Text(NamedTuple):
@@ -73,19 +93,41 @@ class Forms:
         self.columns = dict(columns or {})
         self.unused: set[str] = set()
 
+    def read(self, row: Row) -> Example:
+        """Without the answers that other rows have."""
+        example = self.example_of(row.parse())
+        if not isinstance(example, Chat):
+            return example
+        messages = list(example.messages)
+        if row.trained:
+            places = answer_places(with_last_turn(messages))
+            last = max(itertools.compress(places, row.trained))
+            for place in itertools.compress(places, [not own for own in row.trained]):
+                messages[place : place + 1] = [
+                    m | {"weight": 0} for m in messages[place : place + 1]
+                ]
+            del messages[last + 1 :]
+        return example._replace(messages=messages, group=row.group or example.group)
+
     def example_of(self, row: Any) -> Example:
         if isinstance(row, str | list):
             row = {"prompt" if isinstance(row, str) else "messages": row}
-        fields = fields_of(row)
-        if isinstance(fields.get("body"), dict):  # a request of a batch API
-            fields = fields_of(fields.pop("body")) | fields
-        for name in self.columns.get("ignored", ()):
-            fields.pop(name.strip().lower(), None)
-        named = {
-            role: fields.pop(name.strip().lower())
-            for role, name in self.columns.items()
-            if role != "ignored" and name.strip().lower() in fields
-        }
+        fields, named = fields_of(row), {}
+        for role, path in self.columns.items():
+            if role != "ignored" and (value := value_at(row, path)) is not None:
+                named[role] = value
+        for name in [*self.columns.get("ignored", ()), *(self.columns[role] for role in named)]:
+            name = name.strip().lower()
+            fields.pop(name if name in fields else re.split(r"[.\[]", name)[0], None)
+        if answered := response_in(fields_of(unquoted(named.get("answer")))):
+            named["answer"] = [answer_in(answered)]
+        if named.keys() & {"prompt", "messages"}:
+            if any(re.search(r"[.\[]", self.columns[role]) for role in named):  # as in a log
+                refuse_failure(fields_of(row))
+            if "answer" not in named and (answered := response_in(fields)):
+                named["answer"] = [answer_in(answered)]
+        elif exchange := exchange_in(fields):
+            fields = as_chat_row(exchange, self.unused)
         refuse_media(fields)
         example = self._take_example(named, fields)
         self.unused.update(key for key, value in fields.items() if _matters(key, value, example))
@@ -136,8 +178,10 @@ class Forms:
         system = messages[0]["role"] != "system" and take("system", "system", "system_prompt")
         if system:
             messages.insert(0, {"role": "system", "content": text_of(system)})
-        tools = tools_of(fields.pop("tools", None)) or tools_of(fields.pop("functions", None))
-        return Chat(messages, tools, _take_variables(fields))
+        tools = tools_of(take("tools", "tools")) or tools_of(fields.pop("functions", None))
+        group = str(fields.pop(GROUP, ""))
+        is_group = re.fullmatch("[0-9a-f]{16}", group)
+        return Chat(messages, tools, _take_variables(fields), int(group, 16) if is_group else None)
 
     def _take_exchange(self, prompt: Any, fields: dict[str, Any]) -> list[Message]:
         """Alpaca, or a prompt as text or as messages, with what precedes it."""

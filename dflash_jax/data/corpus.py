@@ -11,10 +11,11 @@ from jaxtyping import Int
 from dflash_jax.config.schema import DataConfig
 from dflash_jax.data.mixing import mix
 from dflash_jax.data.packs import PackStream
-from dflash_jax.data.store import TokenStore, groups_of
+from dflash_jax.data.store import TokenStore, prompt_length
 from dflash_jax.errors import UserError
 
 _EVAL_PROMPTS = 64
+_SAMPLED_PACKS = 200
 
 
 class Counts(Protocol):
@@ -25,6 +26,10 @@ class Counts(Protocol):
 
     @property
     def eval_prompts(self) -> int: ...
+
+    @property
+    def answer_tokens(self) -> int:
+        """The supervised tokens of a pack. Few packs have more."""
 
     @property
     def trained_tokens(self) -> Int[np.ndarray, " V"]: ...
@@ -38,6 +43,7 @@ class DataCounts:
 
     packs_per_epoch: int
     eval_prompts: int
+    answer_tokens: int
     store: TokenStore
     documents: Int[np.ndarray, " documents"]  # to train on
     vocab_size: int
@@ -68,12 +74,14 @@ class Corpus:
         held_out: int | None = None,
         most_prompts: int | None = None,
         kept_out: Sequence[int] = (),
+        reach: int | None = None,
     ) -> None:
         self.store = store
         self.eval_prompts = prompts_to_take(asked, store, most_prompts)
         if held_out is None:
             held_out = 0 if asked.eval_path else self.eval_prompts
         self.documents, self.held_out = store.split(held_out)
+        self.held_out_groups: list[int] = store.held_out_groups(held_out).tolist()
         groups = store.groups[self.documents]
         is_evaluated = np.isin(groups, np.array(kept_out, np.uint64))
         self.kept_out: list[int] = np.unique(groups[is_evaluated]).tolist()
@@ -85,17 +93,39 @@ class Corpus:
             )
         if asked.weights and len(store.sources) > 1:
             epoch = mix(store, self.documents, asked.path, asked.weights, seed)
-        self.stream = PackStream(store, epoch, pack_tokens, seed)
+        self.stream = PackStream(
+            store, epoch, pack_tokens, seed, reach if store.is_current else None
+        )
 
-    def unseen(self, prompts: list[list[int]], further: Sequence[int] = ()) -> list[list[int]]:
-        """Those that open no chat which is trained on, nor one of the `further` groups."""
-        groups = np.append(self.store.groups[self.documents], np.array(further, np.uint64))
-        is_seen = np.isin(groups_of(prompts), groups)
-        return [prompt for prompt, seen in zip(prompts, is_seen, strict=True) if not seen]
+    @property
+    def later_turns(self) -> int:
+        """How many of the held-out prompts do not open their conversation."""
+        documents = np.flatnonzero(
+            np.isin(self.store.groups, np.array(self.held_out_groups, np.uint64))
+        )
+        openings: dict[int, np.ndarray] = {}  # each group's shortest prompt
+        for number in documents.tolist():
+            group, (tokens, supervised) = (
+                int(self.store.groups[number]),
+                self.store.document(number),
+            )
+            prompt = tokens[: prompt_length(supervised)]
+            if group not in openings or len(prompt) < len(openings[group]):
+                openings[group] = prompt
+        firsts = {tuple(prompt.tolist()) for prompt in openings.values()}
+        return sum(tuple(prompt) not in firsts for prompt in self.held_out)
+
+    def trained_groups(self) -> set[int]:
+        return set(self.store.groups[self.documents].tolist())
 
     def counts(self, vocab_size: int) -> DataCounts:
-        packs = self.stream.per_epoch
-        return DataCounts(packs, self.eval_prompts, self.store, self.documents, vocab_size)
+        sizes = self.stream.per_epoch, self.eval_prompts, answer_tokens(self.stream)
+        return DataCounts(*sizes, self.store, self.documents, vocab_size)
+
+
+def answer_tokens(stream: PackStream) -> int:
+    sums = [stream[n].supervised.sum() for n in range(min(stream.per_epoch, _SAMPLED_PACKS))]
+    return int(np.quantile(sums, 0.95, method="higher"))
 
 
 def prompts_to_take(asked: DataConfig, store: TokenStore, most: int | None) -> int:

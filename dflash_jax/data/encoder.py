@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from dflash_jax.data.chats import Chat, Example, Text
-from dflash_jax.data.messages import answer_places
+from dflash_jax.data.messages import LOGGED, answer_places, as_history
 from dflash_jax.data.rows import BadRow
-from dflash_jax.data.store import prompt_length
+from dflash_jax.data.store import group_of, group_of_prompt, prompt_length
 from dflash_jax.data.templates import calls
 from dflash_jax.data.templates.rendering import DAY
 from dflash_jax.data.templates.turns import CUT, Template
@@ -159,6 +159,17 @@ class Encoder:
             raise BadRow("no_answer", "no answer with text, so no supervised token")
         return usable, truncated
 
+    def group(self, example: Example, first: Document) -> int:
+        """Chats of one group are held out together. `first` is the example's first document."""
+        if not isinstance(example, Chat):
+            return group_of(*first)
+        question = example.first_question()
+        if len(question.messages) == len(example.opening().messages):
+            return example.group or group_of(*first)
+        return example.group or group_of_prompt(
+            np.array(self.encode(self.template.prompt(question)))
+        )
+
     def _text_tokens(self, text: str) -> list[int]:
         """A text's tokens, with the tokenizer's first and last token, unless the text has them."""
         tokens, tokenizer = self.encode(text, with_specials=True), self.tokenizer
@@ -171,7 +182,9 @@ class Encoder:
     def _chat(self, chat: Chat) -> list[_Growing]:
         documents = [_Growing([], [])]
         for place in answer_places(chat.messages):
-            document, so_far = documents[-1], chat._replace(messages=chat.messages[: place + 1])
+            answer = {key: value for key, value in chat.messages[place].items() if key != LOGGED}
+            document = documents[-1]
+            so_far = chat._replace(messages=[*as_history(chat.messages[:place]), answer])
             record = record_of(chat.messages[place])
             turn = record and self._as_written(so_far, record)
             if not (turn := turn or self._from_text(so_far, document, record)):

@@ -16,7 +16,14 @@ import numpy as np
 
 from dflash_jax.data.chats import Forms
 from dflash_jax.data.encoder import Document, Encoder
-from dflash_jax.data.packs import Pack, PackStream, fill_packs, make_pack, shuffled_pack
+from dflash_jax.data.packs import (
+    Pack,
+    PackStream,
+    fill_packs,
+    make_pack,
+    packed_length,
+    shuffled_pack,
+)
 from dflash_jax.data.rows import Row
 from dflash_jax.data.store import TokenStore
 from dflash_jax.data.tally import Skipped
@@ -147,7 +154,9 @@ class GrowingStream:
         stored = os.pread(self._scratch.fileno(), 5 * used, offset)
         tokens, supervised = np.frombuffer(stored, "<i4", used), np.frombuffer(stored, bool)[-used:]
         documents = zip(np.split(tokens, ends), np.split(supervised, ends), strict=True)
-        return make_pack(documents, self.size)._replace(documents=self.documents(index))
+        return make_pack(documents, self.size, self.head.reach)._replace(
+            documents=self.documents(index)
+        )
 
     def documents(self, index: int) -> list[int]:
         if (number := self._number(index)) < self.head.per_epoch:
@@ -177,12 +186,15 @@ class GrowingStream:
             if group not in self._left_out:
                 self._groups.write(group.to_bytes(8, "little"))
                 self._pending.append((part.tokens[span], part.supervised[span]))
-                if sum(len(tokens) for tokens, _ in self._pending) >= _PENDING * self.size:
+                if sum(self._pending_lengths()) >= _PENDING * self.size:
                     self._make_packs(leave_last=True)
+
+    def _pending_lengths(self) -> list[int]:
+        return [packed_length(mask, self.size, self.head.reach) for _, mask in self._pending]
 
     def _make_packs(self, leave_last: bool) -> None:
         pending = self._pending
-        packs = fill_packs([len(tokens) for tokens, _ in pending], self.size)
+        packs = fill_packs(self._pending_lengths(), self.size)
         self._pending = [pending[n] for n in sorted(packs.pop())] if leave_last else []
         for pack in packs:
             tokens, supervised = zip(*(pending[n] for n in pack), strict=True)

@@ -18,10 +18,11 @@ _ROLES = {
     "tool": ("tool", "function", "observation", "ipython", "function_response"),
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
+LOGGED = "logged"  # in an answer that was written anew: the one that later turns follow
 _SWITCHES = "loss", "train", "training", "calculate_loss", "step_loss_mask"  # false means weight 0
 _KEPT = "name", "tool_call_id", "finish_reason", "weight"
 _SAID = "role", "from", "content", "value", "text", "tool_calls", "function_call"
-_READ = {*_SAID, *_SWITCHES, *_KEPT}
+_READ = {LOGGED, *_SAID, *_SWITCHES, *_KEPT}
 _REASONING = "reasoning_content", "reasoning", "thinking"
 _HARMLESS = {"id", "type", "refusal", "annotations", "timestamp", "created_at", "language", "model"}
 MEDIA = "image", "images", "image_url", "audio", "audios", "video", "videos"
@@ -102,6 +103,8 @@ def _messages(turn: Any, unused: set[str]) -> list[Message]:
     message |= {key: fields[key] for key in _KEPT if key in fields}
     if any(str(fields.get(key)).lower() in ("false", "0", "0.0") for key in ("weight", *_SWITCHES)):
         message["weight"] = 0
+    if is_message(fields.get(LOGGED)):
+        message[LOGGED] = _messages(fields[LOGGED], unused)[-1]
     return [*results, message]
 
 
@@ -160,7 +163,11 @@ def _wrapped(tool: Any) -> Any:
     if not isinstance(tool, dict) or "function" in tool or "name" not in tool:
         return tool
     renamed = {"input_schema": "parameters", "inputSchema": "parameters"}
-    function = {renamed.get(key, key): value for key, value in tool.items() if key != "type"}
+    function = {
+        renamed.get(key, key): value
+        for key, value in tool.items()
+        if key not in ("type", "cache_control")
+    }
     return {"type": "function", "function": function}
 
 
@@ -174,6 +181,22 @@ def quoted_arguments(message: Message) -> Message:
 
     calls = message.get("tool_calls")
     return message | {"tool_calls": [quoted(call) for call in calls]} if calls else message
+
+
+def has_words(answer: Message) -> bool:
+    parts = "tool_calls", "reasoning_content"
+    return bool(answer["content"].strip()) or any(map(answer.get, parts))
+
+
+def with_last_turn(messages: Sequence[Message]) -> list[Message]:
+    """The messages with a place for the answer, if the chat ends without one."""
+    is_open = messages[-1]["role"] in ("user", "tool")
+    return [*messages, *[{"role": "assistant", "content": ""}] * is_open]
+
+
+def as_history(messages: Sequence[Message]) -> list[Message]:
+    """The messages as later turns saw them."""
+    return [message.get(LOGGED, message) for message in messages]
 
 
 def answer_places(messages: Sequence[Message]) -> list[int]:

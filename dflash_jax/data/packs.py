@@ -1,4 +1,8 @@
-"""Documents laid end to end in packs of one length, in an order that only the seed decides."""
+"""Documents laid end to end in packs of one length, in an order that only the seed decides.
+
+A drafter with a window has a *reach*: it sees only so many tokens before an answer. All that a long
+prompt has before those is the document's *lead*, which the target reads, but which is not packed.
+"""
 
 import bisect
 import functools
@@ -12,6 +16,7 @@ from jaxtyping import Bool, Int
 from dflash_jax.data.store import TokenStore
 
 _LOOKAHEAD = 2048
+_LEAST_LEAD = 1024  # tokens; a shorter one is cheaper inside the pack
 
 
 class Pack(NamedTuple):
@@ -20,18 +25,49 @@ class Pack(NamedTuple):
     positions: Int[np.ndarray, " T"]  # restart at 0 in each document
     used: int  # the rest is unsupervised padding
     documents: Sequence[int] = ()  # their numbers in the token store, if they come from one
+    leads: Sequence[Int[np.ndarray, " lead"]] = ()  # one for each document, if any has one
+
+    def whole_documents(self) -> list[tuple[Int[np.ndarray, " length"], slice]]:
+        """Each document's tokens with its lead, and where the rest lies in the pack."""
+        starts = [*np.flatnonzero(self.positions[: self.used] == 0).tolist(), self.used]
+        spans = list(itertools.starmap(slice, itertools.pairwise(starts)))
+        leads = self.leads or [self.tokens[:0]] * len(spans)
+        return [(np.append(a, self.tokens[b]), b) for a, b in zip(leads, spans, strict=True)]
 
 
-def make_pack(documents: Iterable[tuple[np.ndarray, np.ndarray]], size: int) -> Pack:
+def lead_before(answer: int, reach: int | None) -> int:
+    """The lead of a document whose first answer starts at this position."""
+    return answer - reach if reach and answer - reach >= _LEAST_LEAD else 0
+
+
+def packed_length(supervised: Bool[np.ndarray, " length"], size: int, reach: int | None) -> int:
+    return min(len(supervised) - lead_before(int(supervised.argmax()), reach), size)
+
+
+def packed_lengths(
+    store: TokenStore, documents: Int[np.ndarray, " n"], size: int, reach: int | None
+) -> Int[np.ndarray, " n"]:
+    lengths = store.lengths[documents]
+    for n in np.flatnonzero(lengths > _LEAST_LEAD + reach) if reach else ():
+        lengths[n] = packed_length(store.document(documents[n])[1], size, reach)
+    return np.minimum(lengths, size)
+
+
+def make_pack(
+    documents: Iterable[tuple[np.ndarray, np.ndarray]], size: int, reach: int | None = None
+) -> Pack:
     """A pack of (tokens, supervised) pairs."""
     tokens, supervised = np.zeros(size, np.int32), np.zeros(size, bool)
-    positions, used, longest = np.zeros(size, np.int32), 0, 1
+    positions, used, longest, leads = np.zeros(size, np.int32), 0, 1, []
     for ids, mask in documents:
+        lead = lead_before(int(mask.argmax()), reach)
+        leads.append(np.asarray(ids[:lead], np.int32))
+        ids, mask = ids[lead : lead + size], mask[lead : lead + size]
         span = slice(used, used + len(ids))
         tokens[span], supervised[span], positions[span] = ids, mask, np.arange(len(ids))
         used, longest = span.stop, max(longest, len(ids))
     positions[used:] = np.arange(size - used) % longest  # never past what the target has to take
-    return Pack(tokens, supervised, positions, used)
+    return Pack(tokens, supervised, positions, used, leads=leads * any(map(len, leads)))
 
 
 def fill_packs(lengths: Sequence[int], size: int) -> list[list[int]]:
@@ -70,25 +106,35 @@ def fill_packs(lengths: Sequence[int], size: int) -> list[list[int]]:
 class PackStream:
     """Endless packs. Documents are packed once, and each epoch reorders the packs."""
 
-    def __init__(self, store: TokenStore, documents: np.ndarray, size: int, seed: int) -> None:
+    def __init__(
+        self,
+        store: TokenStore,
+        documents: np.ndarray,
+        size: int,
+        seed: int,
+        reach: int | None = None,
+    ) -> None:
         shuffled = np.random.default_rng([seed, 0]).permutation(documents)
-        groups = fill_packs(store.lengths[shuffled].tolist(), size)
+        self.lengths = packed_lengths(store, shuffled, size, reach)
+        groups = fill_packs(self.lengths.tolist(), size)
         self._documents = shuffled[np.concatenate(groups)]
         self._starts = np.cumsum([0, *map(len, groups)])
-        self._store, self._seed, self.size = store, seed, size
+        self._store, self._seed, self.size, self.reach = store, seed, size, reach
         self.per_epoch = len(groups)
-        self.fill = store.lengths[documents].sum() / (size * len(groups))
+        self.fill = self.lengths.sum() / (size * len(groups))
 
     def __getitem__(self, index: int) -> Pack:
-        return pack_of(self._store, self.documents(index), self.size)
+        return pack_of(self._store, self.documents(index), self.size, self.reach)
 
     def documents(self, index: int) -> list[int]:
         number = shuffled_pack(self._seed, index, self.per_epoch)
         return self._documents[self._starts[number] : self._starts[number + 1]].tolist()
 
 
-def pack_of(store: TokenStore, documents: Sequence[int], size: int) -> Pack:
-    return make_pack(map(store.document, documents), size)._replace(documents=documents)
+def pack_of(
+    store: TokenStore, documents: Sequence[int], size: int, reach: int | None = None
+) -> Pack:
+    return make_pack(map(store.document, documents), size, reach)._replace(documents=documents)
 
 
 def shuffled_pack(seed: int, index: int, per_epoch: int) -> int:

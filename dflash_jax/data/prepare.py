@@ -1,7 +1,6 @@
-"""Building the token store from a dataset, and reading prompts or a sample from one."""
+"""Building the token store from a dataset."""
 
 import collections
-import contextlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,6 @@ from dflash_jax import migrations
 from dflash_jax.data import store
 from dflash_jax.data.chats import Forms, report_unused
 from dflash_jax.data.encoder import Encoder
-from dflash_jax.data.filler import Filler
-from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import Dataset
 from dflash_jax.data.store import COUNTS, TokenStore
 from dflash_jax.data.tally import Skipped
@@ -21,7 +18,7 @@ from dflash_jax.files import digest, recover_folder, replacing_files, write_json
 from dflash_jax.frontend import progress
 from dflash_jax.logs import log
 
-RULES = 3  # raised whenever the same rows may give other tokens
+RULES = 4  # raised whenever the same rows may give other tokens
 
 
 def fingerprint_of(
@@ -105,22 +102,3 @@ def _nothing_to_learn(data: Dataset, skipped: Skipped) -> UserError:
     if [reason for reason, _ in skipped.counts.most_common(1)] == ["round_trip"]:
         advice = "Have the answers written in process, or by a server that returns token ids."
     return UserError(f"{data} has no supervised token ({str(skipped) or 'it is empty'}). {advice}")
-
-
-def read_prompts(data: Dataset, encoder: Encoder | Filler, count: int | None) -> list[list[int]]:
-    """The opening prompts of the first `count` usable rows, or of all."""
-    prompts: list[list[int]] = []
-    skipped, forms = Skipped(), Forms(data.columns)
-    with contextlib.closing(data.rows()) as rows:  # type: ignore[type-var]
-        for _, row in rows:
-            if len(prompts) == count:
-                break
-            try:
-                prompts.append(encoder.first_prompt(forms.example_of(row.parse())))
-            except BadRow as bad:
-                skipped.add(row.place, bad)
-    skipped.report()
-    report_unused(forms.unused)
-    if count != 0 and not prompts:
-        raise UserError(f'{data} has no usable prompt. A row is {{"prompt": "..."}}, or a chat.')
-    return prompts

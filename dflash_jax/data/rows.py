@@ -25,6 +25,8 @@ class Row(NamedTuple):
     place: str  # file and line
     text: str  # JSON
     problem: BadRow | None = None  # that its reader has found
+    trained: tuple[bool, ...] | None = None  # for each answer, if other rows have some of them
+    group: int | None = None  # of its conversation, if its first prompt does not tell
 
     def parse(self) -> Any:
         if self.problem:

@@ -15,11 +15,13 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Bool
 
+from dflash_jax.config.schema import DataConfig
+from dflash_jax.data.conversations import Conversations
 from dflash_jax.data.readers import read_rows
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.errors import UserError, did_you_mean, first_line
 from dflash_jax.files import RUN_ENTRIES, RUN_LOCK, digest
-from dflash_jax.frontend import Advance
+from dflash_jax.frontend import Advance, progress
 from dflash_jax.logs import log
 
 _DATA_FILE = re.compile(r"\.((jsonl?|ndjson)(\.(gz|zstd?))?|parquet|arrow)$", re.IGNORECASE)
@@ -64,12 +66,19 @@ class Files:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """The sources' rows. With `max_rows` they are a sample, which only the seed decides."""
+    """The sources' rows, with each answer in one of them only.
+
+    With `max_rows` they are a sample, which only the seed decides.
+    """
 
     sources: tuple[Source, ...]
     max_rows: int | None = None
     seed: int = 0
     columns: Mapping[Any, Any] | None = None  # the setting `data.columns`
+    where: Mapping[str, Any] | None = None
+    is_final: bool = False  # its rows are ours, or have been through this once
+    # By the sources. Copies with another `max_rows` share it.
+    _indexed: dict[Any, Conversations] = dataclasses.field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
         return ", ".join(source.name for source in self.sources)
@@ -86,6 +95,8 @@ class Dataset:
     def content_hash(self) -> str:
         """Blind to where the files lie. For one whole file it is that file's SHA-256."""
         hashes = [source.hashes for source in self.sources]
+        if self.where:
+            return digest(hashes, self.max_rows, self.seed, self.where)
         if self.max_rows:
             return digest(hashes, self.max_rows, self.seed)
         return hashes[0][0] if sum(map(len, hashes)) == 1 else digest(hashes)
@@ -108,9 +119,23 @@ class Dataset:
         return sum(1 for _ in self._all_rows(lambda size: None))
 
     def _all_rows(self, advance: Advance) -> Iterator[tuple[int, Row]]:
+        if self.is_final:
+            return self._as_stored(advance)
+        if self.sources not in self._indexed:
+            with progress("Reading", self.size) as read:
+                again = functools.partial(self._as_stored, read)
+                self._indexed[self.sources] = Conversations(again, self.columns, self.where or {})
+        return self._indexed[self.sources].rows(self._as_stored(advance))
+
+    def _as_stored(self, advance: Advance) -> Iterator[tuple[int, Row]]:
         for number, source in enumerate(self.sources):
             for row in source.rows(advance):
                 yield from ((number, part) for part in _instances(row))
+
+
+def reading(asked: DataConfig) -> dict[str, Any]:
+    """The fields of a `Dataset` that say how its rows are read."""
+    return {"columns": asked.columns, "where": asked.where}
 
 
 def _instances(row: Row) -> list[Row]:
@@ -133,18 +158,12 @@ def _hash(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def find_data(
-    key: str,
-    names: str | Sequence[str],
-    max_rows: int | None = None,
-    seed: int = 0,
-    columns: Mapping[Any, Any] | None = None,
-) -> Dataset:
-    """`key` is the setting that `names` came from."""
+def find_data(key: str, names: str | Sequence[str], **options: Any) -> Dataset:
+    """`key` is the setting that `names` came from, and `options` are fields of the result."""
     if isinstance(names, str):
         listed = "," in names and not _local_files(names)
         names = [name.strip() for name in names.strip("[]").split(",")] if listed else [names]
-    return Dataset(tuple(_find_source(key, name) for name in names), max_rows, seed, columns)
+    return Dataset(tuple(_find_source(key, name) for name in names), **options)
 
 
 def _local_files(name: str) -> list[Path]:

@@ -24,6 +24,7 @@ DOCUMENT = np.dtype([("length", "<i8"), ("group", "<u8")])
 COUNTS = "rows", "kept", "tokens", "supervised_tokens", "truncated"
 _FILES = "tokens.bin", "supervised.bin", "documents.bin"
 _OPENING = 32
+_SINCE_LOGS = 4  # rules
 
 
 class TokenStore:
@@ -73,13 +74,30 @@ class TokenStore:
     def split(self, prompts: int) -> tuple[Int[np.ndarray, " documents"], list[list[int]]]:
         """The documents to train on, and held-out prompts.
 
-        Chats that open with the same prompt fall on the same side, whatever the seed.
+        Chats that open with the same prompt fall on the same side, whatever the seed. The prompts
+        are drawn from all their turns.
         """
-        groups, first = np.unique(self.groups, return_index=True)
-        held_out = []
-        for tokens, supervised in map(self.document, first[:prompts]):
-            held_out.append(tokens[: prompt_length(supervised)].tolist())
-        return np.flatnonzero(~np.isin(self.groups, groups[:prompts])), held_out
+        is_held_out = np.isin(self.groups, self.held_out_groups(prompts))
+        turns: dict[int, np.ndarray] = {}
+        documents = np.flatnonzero(is_held_out)
+        for number in documents[np.argsort(self.groups[documents], kind="stable")].tolist():
+            tokens, supervised = self.document(number)
+            starts = np.flatnonzero(supervised[1:] & ~supervised[:-1]) + 1
+            if not self.is_current or supervised[0]:
+                turns.setdefault(int(self.groups[number]), tokens[: prompt_length(supervised)])
+            else:
+                turns |= {group_of_prompt(tokens[:start]): tokens[:start] for start in starts}
+        every = list(turns.values())
+        chosen = np.sort(np.random.default_rng(0).permutation(len(every))[:prompts])
+        return np.flatnonzero(~is_held_out), [every[n].tolist() for n in chosen]
+
+    def held_out_groups(self, count: int) -> UInt64[np.ndarray, " count"]:
+        return np.unique(self.groups)[:count]
+
+    @property
+    def is_current(self) -> bool:
+        """A run of 0.3 packs its documents whole, and evaluates on their first prompts."""
+        return self.rules >= _SINCE_LOGS
 
     def by_source(self, documents: Int[np.ndarray, " documents"]) -> list[np.ndarray]:
         """Ascending documents, divided among their sources."""

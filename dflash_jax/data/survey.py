@@ -11,14 +11,14 @@ import numpy as np
 from jaxtyping import Int
 
 from dflash_jax.config.schema import DataConfig
-from dflash_jax.data.corpus import Corpus, Counts, DataCounts, eval_prompt_count
+from dflash_jax.data.corpus import Corpus, Counts, DataCounts, answer_tokens, eval_prompt_count
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.mixing import repeats_for
-from dflash_jax.data.packs import fill_packs
-from dflash_jax.data.prepare import open_store, read_prompts
+from dflash_jax.data.packs import PackStream, fill_packs
+from dflash_jax.data.prepare import open_store
+from dflash_jax.data.prompts import read_turns
 from dflash_jax.data.rows import Row
 from dflash_jax.data.sources import Dataset
-from dflash_jax.data.store import TokenStore
 from dflash_jax.frontend import Advance
 from dflash_jax.logs import log
 
@@ -46,10 +46,15 @@ class _Sample:
 
 
 def survey(
-    data: Dataset, asked: DataConfig, encoder: Encoder, pack_tokens: int, scratch: Path
+    data: Dataset,
+    asked: DataConfig,
+    encoder: Encoder,
+    pack_tokens: int,
+    reach: int | None,
+    scratch: Path,
 ) -> Survey:
     """The result reads a token store that is built in the folder `scratch`."""
-    sample, scales = _draw(data)
+    sample, scales = draw(data, SAMPLE_ROWS)
     if sampled := scales.max() > 1:
         log.info("data: the counts are scaled from a sample of %s rows", f"{sample.size:,}")
     store = open_store(scratch / "tokens", "", sample, encoder, asked.max_skipped)
@@ -58,7 +63,9 @@ def survey(
     tokens = scales * [store.lengths[part].sum() for part in parts]
     positions = np.concatenate([np.flatnonzero(store.document(n)[1]) for n in documents.tolist()])
     if not sampled:
-        counts = Corpus(store, asked, pack_tokens, data.seed).counts(encoder.vocab_size)
+        counts = Corpus(store, asked, pack_tokens, data.seed, reach=reach).counts(
+            encoder.vocab_size
+        )
         return Survey(counts, round(tokens.sum()), positions)
 
     # A prompt that the sample has once stands for others like it. One that recurs does not.
@@ -68,37 +75,40 @@ def survey(
     prompts = eval_prompt_count(asked, distinct)
     repeats = repeats_for(tokens, asked.path, asked.weights) if asked.weights else 1
     trained = (tokens * repeats).sum() * (1 if asked.eval_path else 1 - prompts / distinct)
-    packs = math.ceil(trained / _tokens_per_pack(store, pack_tokens))
-    counts = DataCounts(packs, prompts, store, documents, encoder.vocab_size)
+    stream = PackStream(store, documents, pack_tokens, data.seed, reach)
+    packs = math.ceil(
+        trained * stream.lengths.sum() / store.lengths.sum() / _tokens_per_pack(stream)
+    )
+    counts = DataCounts(packs, prompts, answer_tokens(stream), store, documents, encoder.vocab_size)
     return Survey(counts, round(tokens.sum()), positions)
 
 
-def _draw(data: Dataset) -> tuple[Dataset, np.ndarray]:
-    """Up to SAMPLE_ROWS rows from all over each source, and how many rows each stands for."""
+def draw(data: Dataset, most: int) -> tuple[Dataset, np.ndarray]:
+    """Up to so many rows from all over each source, and how many rows each stands for."""
     random, seen = np.random.default_rng(data.seed), collections.Counter[int]()
     kept: list[list[Row]] = [[] for _ in data.sources]
     for source, row in data.rows():  # reservoir sampling
         seen[source] += 1
-        if seen[source] <= SAMPLE_ROWS:
+        if seen[source] <= most:
             kept[source].append(row)
-        elif (place := random.integers(seen[source])) < SAMPLE_ROWS:
+        elif (place := random.integers(seen[source])) < most:
             kept[source][place] = row
     samples = tuple(_Sample(s.name, rows) for s, rows in zip(data.sources, kept, strict=True))
-    return Dataset(samples, columns=data.columns), np.array(
-        [max(1, seen[n] / SAMPLE_ROWS) for n in range(len(kept))]
+    return Dataset(samples, columns=data.columns, is_final=True), np.array(
+        [max(1, seen[n] / most) for n in range(len(kept))]
     )
 
 
-def _tokens_per_pack(store: TokenStore, size: int) -> float:
-    packs = fill_packs(store.lengths.tolist(), size)
+def _tokens_per_pack(stream: PackStream) -> float:
+    packs = fill_packs(stream.lengths.tolist(), stream.size)
     whole = packs[:-1] or packs  # the last holds only what was left
-    return float(np.mean([store.lengths[pack].sum() for pack in whole]))
+    return float(np.mean([stream.lengths[pack].sum() for pack in whole]))
 
 
 def survey_prompts(data: Dataset, encoder: Encoder) -> tuple[int, float]:
     """The rows of data that is yet to be answered, and the mean length of their first prompts."""
-    sample, scales = _draw(data)
-    prompts = read_prompts(sample, encoder, None)
+    sample, scales = draw(data, SAMPLE_ROWS)
+    prompts = [turn.prompt for turn in read_turns(sample, None, encoder.first_prompt, True)]
     rows = scales @ [source.size for source in sample.sources] * len(prompts) / sample.size
     return round(rows), float(np.mean([len(prompt) for prompt in prompts]))
 
@@ -110,13 +120,14 @@ def assumed_survey(
     # Heaps' law, through the 36,864 different tokens among the 6.9M that SmolLM2 wrote.
     seen = (np.arange(vocab_size) < 14 * math.sqrt(tokens)).astype(np.int64)
     prompts = eval_prompt_count(asked, max(tokens // chat, 2))
-    counts = _AssumedCounts(math.ceil(tokens / pack_tokens), prompts, seen)
+    counts = _AssumedCounts(math.ceil(tokens / pack_tokens), prompts, pack_tokens, seen)
     return Survey(counts, tokens, np.arange(chat // 5, chat))
 
 
 class _AssumedCounts(NamedTuple):
     packs_per_epoch: int
     eval_prompts: int
+    answer_tokens: int
     trained_tokens: Int[np.ndarray, " V"]
 
     def all_tokens(self) -> Int[np.ndarray, " V"]:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 
+from dflash_jax.data.logs import FAILED, OTHER_REQUEST
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import UserError
 from dflash_jax.logs import log
@@ -24,7 +25,8 @@ class Skipped:
             log.warning("%s: skipped (%s): %s", place, bad.reason, bad.detail)
 
     def is_too_many(self, rows: int, max_share: float) -> bool:
-        return self.counts.total() > max(_ALWAYS_TOLERATED, max_share * rows)
+        usual = self.counts[FAILED] + self.counts[OTHER_REQUEST]
+        return self.counts.total() - usual > max(_ALWAYS_TOLERATED, max_share * (rows - usual))
 
     def check(self, rows: int, source: object, max_share: float) -> None:
         lost = self.counts.total()

@@ -94,11 +94,12 @@ def _encode(batch: Batch, encoder: Encoder, forms: Forms) -> Encoded:
     skipped, truncated, before = [], 0, encoder.retokenized
     for row in rows:
         try:
-            documents, cut = encoder.documents(forms.example_of(row.parse()))
+            documents, cut = encoder.documents(example := forms.read(row))
+            group = encoder.group(example, documents[0])
         except BadRow as bad:
             skipped.append((row.place, bad))
             continue
-        truncated, group = truncated + cut, store.group_of(*documents[0])
+        truncated += cut
         for ids, mask in documents:
             tokens.append(ids)
             supervised.append(mask)

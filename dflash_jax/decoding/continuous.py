@@ -17,8 +17,9 @@ from torch import Tensor
 from dflash_jax.config.sampler import GREEDY, Sampler
 from dflash_jax.decoding.interface import Demand, Request
 from dflash_jax.decoding.layout import PAGE
+from dflash_jax.decoding.pages import Pages, page_names
 from dflash_jax.decoding.passes import CacheShape
-from dflash_jax.decoding.steps import PLAIN, Rows, Steps
+from dflash_jax.decoding.steps import PLAIN, Prompt, Rows, Steps
 from dflash_jax.errors import UserError
 from dflash_jax.target.load import Target
 
@@ -83,7 +84,8 @@ class ContinuousDecoder:
         self.steps = Steps(target, shape, capacity.slots, capacity.pages, max_length, sampler)
         self.round = _GPU_ROUND if target.device.type == "cuda" else 1
         self._free_slots = list(reversed(range(capacity.slots)))
-        self._free_pages = list(reversed(range(1, capacity.pages)))
+        self._pages = Pages(capacity.pages)
+        self._may_share = all(store.per_token for store in shape.stores)  # a recurrence may not
         self._waiting = collections.deque[Request]()
         self._running: list[_Row] = []  # oldest first
         self._has_features = bool(shape.taps)
@@ -109,7 +111,7 @@ class ContinuousDecoder:
     def launch(self) -> None:
         while self._returned:
             self._lent -= len(self._returned[0])
-            self._free_pages += self._returned.popleft()
+            self._pages.release(self._returned.popleft())
         with self.steps.own_queue():
             self._launch()
 
@@ -126,7 +128,7 @@ class ContinuousDecoder:
                 )
             return
         self.steps.allot(entries)
-        self.steps.prefill([(r.slot, (r.request.prompt + r.request.answer)[:-1]) for r in admitted])
+        self.steps.prefill(admitted)
         requests = [row.request for row in self._running]
         rows = Rows(
             tokens=[(r.answer or r.prompt)[-1] for r in requests],
@@ -162,23 +164,31 @@ class ContinuousDecoder:
     def _grow_running(self, entries: list[tuple[int, int, int]]) -> None:
         lacking = [self._pages_needed(row.request) - len(row.pages) for row in self._running]
         total = sum(lacking)
-        while total > len(self._free_pages):
+        while total > self._pages.free:
             total -= lacking.pop()
             self._waiting.appendleft(self._release(self._running.pop()))
         for row, count in zip(self._running, lacking, strict=True):
             if count:
                 self._grow(row, count, entries)
 
-    def _admit(self, entries: list[tuple[int, int, int]]) -> list[_Row]:
+    def _admit(self, entries: list[tuple[int, int, int]]) -> list[Prompt]:
         """A page stays free for each running row, so that a new one is not put back at once."""
-        first = len(self._running)
+        admitted = []
         while self._waiting and self._free_slots:
-            count = self._pages_needed(self._waiting[0])
-            if count + len(self._running) > len(self._free_pages):
+            tokens = (self._waiting[0].prompt + self._waiting[0].answer)[:-1]
+            names = page_names(tokens) if self._may_share else []
+            shared = self._pages.find(names)
+            count = self._pages_needed(self._waiting[0]) - len(shared)
+            if count + self._pages.unused(shared) + len(self._running) > self._pages.free:
                 break
-            self._running.append(_Row(self._waiting.popleft(), self._free_slots.pop()))
-            self._grow(self._running[-1], count, entries)
-        return self._running[first:]
+            self._pages.share(shared)
+            row = _Row(self._waiting.popleft(), self._free_slots.pop(), list(shared))
+            entries += [(row.slot, number, page) for number, page in enumerate(shared)]
+            self._grow(row, count, entries)
+            self._pages.name(row.pages, names)  # each layer stores a pass's keys before it attends
+            self._running.append(row)
+            admitted.append(Prompt(row.slot, tokens, len(shared) * PAGE))
+        return admitted
 
     def _pages_needed(self, request: Request) -> int:
         """A row's pages after the next round. The last token of an answer is never fed back."""
@@ -187,8 +197,8 @@ class ContinuousDecoder:
 
     def _grow(self, row: _Row, count: int, entries: list[tuple[int, int, int]]) -> None:
         for _ in range(count):
-            entries.append((row.slot, len(row.pages), self._free_pages[-1]))
-            row.pages.append(self._free_pages.pop())
+            row.pages.append(self._pages.take())
+            entries.append((row.slot, len(row.pages) - 1, row.pages[-1]))
 
     def _end(self, row: _Row) -> Request:
         if self._has_features and row.request.wants_features:
@@ -197,12 +207,13 @@ class ContinuousDecoder:
             row.pages = []
         return self._release(row)
 
-    def _take_features(self, pages: list[int], length: int) -> Float[Tensor, "length F"]:
-        features = self.steps.features(pages, length)
+    def _take_features(self, pages: list[int], length: int, first: int) -> Float[Tensor, "n F"]:
+        skipped, within = divmod(first, PAGE)
+        features = self.steps.features(pages[skipped:], length - skipped * PAGE)[within:]
         self._returned.append(pages)
         return features
 
     def _release(self, row: _Row) -> Request:
         self._free_slots.append(row.slot)
-        self._free_pages += row.pages
+        self._pages.release(row.pages)
         return row.request

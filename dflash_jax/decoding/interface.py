@@ -24,8 +24,9 @@ class Request:
     owner: Any = None  # for the caller's use
     answer: list[int] = dataclasses.field(default_factory=list)
     wants_features: bool = False
-    # If the decoder has them at the end. It keeps the row's pages until this has been called, once.
-    take_features: Callable[[], Float[Tensor, "length F"]] | None = None
+    # Gives those from a position on, if the decoder has them at the end. Call it once, which frees
+    # the row's pages.
+    take_features: Callable[[int], Float[Tensor, "length F"]] | None = None
 
     @property
     def length(self) -> int:

@@ -34,6 +34,12 @@ class Rows(NamedTuple):
     temperatures: Sequence[float]
 
 
+class Prompt(NamedTuple):
+    slot: int
+    tokens: list[int]
+    cached: int  # its first so many are in its pages already
+
+
 class Steps:
     """Everything but `written` only queues work on the device. Call it within `own_queue`."""
 
@@ -86,11 +92,12 @@ class Steps:
             slots, numbers, pages = staged(np.array(entries).T, self._target.device)
             self._table[slots, numbers] = pages
 
-    def prefill(self, prompts: Sequence[tuple[int, list[int]]]) -> None:
+    def prefill(self, prompts: Sequence[Prompt]) -> None:
         """Put each slot's tokens into the cache, in packs. A long prompt spans several."""
         pack, used = _empty_pack(), 0
-        for slot, prompt in prompts:
-            done = 0
+        for slot, prompt, done in prompts:
+            if done and self._sampler.penalizes:
+                self._history[slot, :done] = staged(np.array(prompt[:done]), self._target.device)
             while count := min(len(prompt) - done, _PREFILL_TOKENS - used):
                 tokens, positions, slots, counts = pack[:, used : used + count]
                 tokens[:], positions[:] = prompt[done : done + count], range(done, done + count)

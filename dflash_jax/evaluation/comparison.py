@@ -1,13 +1,16 @@
 """Several drafters on the same answers of their target, as `eval` measures them."""
 
+import collections
 import dataclasses
+import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from dflash_jax.config.sampler import Sampler
+from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.packs import Pack
 from dflash_jax.decoding import Sampling
 from dflash_jax.errors import UserError
@@ -16,8 +19,9 @@ from dflash_jax.evaluation.answers import cached_answers
 from dflash_jax.evaluation.caveats import caveats_of, cut_share
 from dflash_jax.evaluation.evaluator import LEAST_ANCHORS, Evaluator, Matrices
 from dflash_jax.evaluation.fit import check_target_rows
+from dflash_jax.evaluation.kinds import by_kind
 from dflash_jax.evaluation.replay import Replay
-from dflash_jax.evaluation.summary import AtServing, AtTokens, Length, Summary
+from dflash_jax.evaluation.summary import AtServing, AtTokens, Group, Length, Summary
 from dflash_jax.features.any_target import AnyTarget, eager_source
 from dflash_jax.features.handoff import to_jax
 from dflash_jax.features.sources import FeatureSource
@@ -29,17 +33,25 @@ from dflash_jax.logs import log
 _PACK_MULTIPLE = 512
 
 
+class PromptSet(NamedTuple):
+    name: str
+    prompts: list[list[int]]
+    later_turns: int = 0
+    labels: Sequence[Any] = ()  # of each prompt, by which τ is also given
+
+
 def compare(
     drafters: Sequence[tuple[str, Stored]],
-    prompt_sets: Sequence[tuple[str, list[list[int]]]],
+    prompt_sets: Sequence[PromptSet],
     target: AnyTarget,
+    encoder: Encoder,
     device: Any,
     sampling: Sampling,
     served: Sampler,
     cache: Path,
     budgets: Sequence[int],
 ) -> list[Summary]:
-    """A summary for each set of prompts and each drafter. Both come with their names.
+    """A summary for each set of prompts and each drafter, which comes with its name.
 
     If `served` is not greedy, each summary also has the same with that sampler.
     """
@@ -48,7 +60,7 @@ def compare(
     results, samplings = [], [sampling]
     if served.temperature and served != sampling.sampler:
         samplings.append(sampling._replace(sampler=served))
-    for data, prompts in prompt_sets:
+    for data, prompts, later_turns, labels in prompt_sets:
         replays = _replays(data, prompts, target, samplings, cache)
         replay, answers = replays[0], replays[0].answers
         first: Acceptance | None = None
@@ -59,6 +71,8 @@ def compare(
                 drafter=name,
                 data=data,
                 prompts=len(prompts),
+                later_turns=later_turns,
+                by_kind=by_kind(encoder, prompts, answers, found.rounds),
                 cut_share=cut_share(answers, target.info),
                 warnings=caveats_of(prompts, answers, target.info),
                 **_length(found),
@@ -74,6 +88,10 @@ def compare(
             )
             if served.temperature:
                 summary["sampled"] = _at_serving(measured[-1], replays[-1], target)
+            if labels:
+                summary["groups"] = _groups(found, labels)
+            if labels and summary["sampled"]:
+                summary["sampled"]["groups"] = _groups(measured[-1].with_better_drafts()[1], labels)
             if first:
                 summary["lead"] = found.length - first.length
                 summary["lead_interval"] = list(found.interval(first))
@@ -112,6 +130,21 @@ def _at_serving(found: Acceptance, replay: Replay, target: AnyTarget) -> AtServi
         cut_share=cut_share(replay.answers, target.info),
         context=replay.context,
     )
+
+
+def _groups(found: Acceptance, labels: Sequence[Any]) -> list[Group]:
+    """The largest comes first."""
+    members = collections.defaultdict[str, list[list[int]]](list)
+    for label, rounds in zip(labels, found.rounds, strict=True):
+        members[json.dumps(label, sort_keys=True)].append(rounds)
+    return [
+        Group(
+            value=json.loads(label),
+            prompts=len(rounds),
+            accept_length=Acceptance(rounds).length if any(rounds) else None,
+        )
+        for label, rounds in sorted(members.items(), key=lambda item: -len(item[1]))
+    ]
 
 
 def _by_tokens(found: Acceptance) -> list[AtTokens]:

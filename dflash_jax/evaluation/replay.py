@@ -14,10 +14,17 @@ import numpy as np
 from jaxtyping import Float
 
 from dflash_jax.config.sampler import GREEDY, Sampler
-from dflash_jax.data.packs import Pack, fill_packs, make_pack
+from dflash_jax.data.packs import Pack, fill_packs, make_pack, packed_length
 from dflash_jax.decoding import Sampling
 from dflash_jax.features.any_target import AnyTarget
 from dflash_jax.features.chances import log_chances
+
+
+def context_of(prompts: Sequence[list[int]], answers: Sequence[list[int]]) -> int:
+    """The tokens before an anchor, on average."""
+    pairs = zip(prompts, answers, strict=True)
+    positions = [len(prompt) + n for prompt, answer in pairs for n in range(len(answer) - 1)]
+    return round(np.mean(positions)) if positions else 1
 
 
 class Replay:
@@ -30,6 +37,7 @@ class Replay:
         size: int,
         sampler: Sampler = GREEDY,
         bars: Sequence[Float[np.ndarray, " answer"]] = (),
+        reach: int | None = None,
     ) -> None:
         """`bars` are log(u·p) for each token of sampled answers."""
         self.prompts, self.answers, self.sampler, self._bars = prompts, answers, sampler, bars
@@ -39,8 +47,8 @@ class Replay:
             for p, a in zip(prompts, answers, strict=True)
         ]
         self.packs = [
-            make_pack((documents[i] for i in group), size)._replace(documents=group)
-            for group in fill_packs([len(tokens) for tokens, _ in documents], size)
+            make_pack((documents[i] for i in group), size, reach)._replace(documents=group)
+            for group in fill_packs([packed_length(x, size, reach) for _, x in documents], size)
         ]
 
     @classmethod
@@ -51,6 +59,7 @@ class Replay:
         answers: Sequence[list[int]],
         size: int,
         sampling: Sampling,
+        reach: int | None = None,
     ) -> "Replay":
         """The replay of answers that were written with `sampling`."""
         sampler, random = sampling.sampler, np.random.default_rng(sampling.seed)
@@ -59,7 +68,7 @@ class Replay:
             for prompt, answer in zip(prompts, answers, strict=True)
             if sampler.temperature
         ]
-        return cls(prompts, answers, size, sampler, bars)
+        return cls(prompts, answers, size, sampler, bars, reach)
 
     def bars_in(self, pack: Pack, slots: int) -> Float[np.ndarray, "anchors slots"]:
         """What a sampled draft at each of the pack's anchors must exceed. Zeros if none is."""
@@ -70,9 +79,7 @@ class Replay:
 
     @property
     def context(self) -> int:
-        """The tokens before an anchor, on average."""
-        positions = np.concatenate([pack.positions[pack.supervised] for pack in self.packs])
-        return round(positions.mean()) if len(positions) else 1
+        return context_of(self.prompts, self.answers)
 
     def anchors_by_answer(self, pack: Pack) -> Iterator[tuple[int, slice]]:
         """The number of each answer in the pack, and which of the pack's anchors are its own."""

@@ -19,6 +19,20 @@ class AtConcurrency(TypedDict):
     speedup: float
 
 
+class OfKind(TypedDict):
+    kind: str
+    share: float  # of the tokens
+    accept_length: float
+
+
+class Group(TypedDict):
+    """The prompts that have one value in the column of `--by`."""
+
+    value: Any
+    prompts: int
+    accept_length: float | None
+
+
 class AtServing(Length):
     """The same prompts, answered as `serving.*` says, and drafted in the better way."""
 
@@ -34,6 +48,7 @@ class AtServing(Length):
     by_drafts: dict[str, list[AtTokens]]
     cut_share: float
     context: int
+    groups: NotRequired[list[Group]]
     sampling: NotRequired[dict[str, Any]]
     card: NotRequired[str]
     speedup: NotRequired[list[AtConcurrency]]
@@ -46,6 +61,9 @@ class Summary(Length):
     drafter: str
     data: str
     prompts: int
+    later_turns: int  # how many of those follow an answer
+    by_kind: list[OfKind]
+    groups: NotRequired[list[Group]]
     cut_share: float
     warnings: list[str]
     mean_of_means: float
@@ -95,9 +113,11 @@ class Bench(TypedDict):
     engine: str
     model: str
     prompts: int
+    later_turns: int
     tokens: int | None  # speculative, in a round
     results: list[Served]
     notes: list[Note]
+    shortfalls: NotRequired[list[str]]  # with a least speed-up: why the server fails that gate
 
 
 class Trial(TypedDict):

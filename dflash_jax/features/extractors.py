@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dflash_jax.data.packs import Pack
+from dflash_jax.features.leads import Leads
 from dflash_jax.features.sources import FeatureSource
 from dflash_jax.target.gpus import staged
 from dflash_jax.target.load import Target
@@ -25,10 +26,25 @@ class Extractor(FeatureSource):
 
     description: str
 
+    def __init__(self, target: Target, taps: Sequence[int]) -> None:
+        # A graph has only the addresses of the weights, so this also keeps them from being freed.
+        self._target, self._taps, self._leads = target, taps, Leads(target, taps)
+
     @abc.abstractmethod
     def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]: ...
 
     def features(self, pack: Pack) -> Float[Tensor, "T F"]:
+        if not pack.leads:
+            return self._packed(pack)
+        size, width = len(pack.tokens), len(self._taps) * self._target.head.shape[1]
+        has_whole = not all(map(len, pack.leads))
+        found = self._packed(pack) if has_whole else self._target.embedding.new_zeros(size, width)
+        for tokens, span in pack.whole_documents():
+            if len(tokens) > (count := span.stop - span.start):
+                found[span] = self._leads.features(tokens, count, size)
+        return found
+
+    def _packed(self, pack: Pack) -> Float[Tensor, "T F"]:
         return self(pack.tokens, pack.positions)
 
 
@@ -45,7 +61,7 @@ class Packed(Extractor):
     is_eager = True
 
     def __init__(self, target: Target, taps: Sequence[int]) -> None:
-        self._target, self._taps = target, taps
+        super().__init__(target, taps)
         self.description = "packed documents" + _recurrence(target)
         self.windows: set[int | None] = set()  # those that the layers asked for
 
@@ -57,9 +73,9 @@ class Packed(Extractor):
         self.windows |= documents.windows
         return out[0]
 
-    def features(self, pack: Pack) -> Float[Tensor, "T F"]:
+    def _packed(self, pack: Pack) -> Float[Tensor, "T F"]:
         if self._target.device.type != "cpu":  # a GPU's kernels and allocator prefer one shape
-            return super().features(pack)
+            return super()._packed(pack)
         used = max(pack.used, 1)
         found = self(pack.tokens[:used], pack.positions[:used])
         return torch.nn.functional.pad(found, (0, 0, 0, len(pack.tokens) - used))
@@ -76,8 +92,7 @@ class Graphed(Extractor):
         self, target: Target, taps: Sequence[int], size: int, windows: Iterable[int | None]
     ) -> None:
         self.description = f"packed documents{_recurrence(target)}, compiled layers in a CUDA graph"
-        # The graph has only the addresses of the weights, so it must keep them from being freed.
-        self._target = target
+        super().__init__(target, taps)
         self._ids = ids = torch.zeros(2, size, dtype=torch.long, device=target.device)
         self._graph = torch.cuda.CUDAGraph()
 
@@ -131,9 +146,6 @@ class Bucketed(Extractor):
     description = "batches of documents bucketed by length"
     is_eager = True
     _SHORTEST = 0.75  # of the longest in a batch
-
-    def __init__(self, target: Target, taps: Sequence[int]) -> None:
-        self._target, self._taps = target, taps
 
     def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]:
         target = self._target

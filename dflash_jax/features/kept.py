@@ -10,7 +10,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dflash_jax.data.packs import Pack
-from dflash_jax.target.packing.attention import document_spans
 
 HOST = -1  # in place of a GPU's number
 _PAGE = 32  # tokens
@@ -67,7 +66,7 @@ class KeptFeatures:
         self._release(self._packs.pop(tuple(pack.documents), []))
 
     def put_written(self, tokens: Sequence[int], features: Float[Tensor, "length F"]) -> None:
-        """They wait for the pack that has a document of these tokens."""
+        """They wait for the pack that has a document of these tokens, and are without its lead."""
         if stretch := self._copied(features):
             self._written.setdefault(_name(tokens), []).append(stretch)
 
@@ -75,9 +74,9 @@ class KeptFeatures:
         self._release(self._take_written(_name(tokens)))
 
     def _adopt(self, pack: Pack) -> list[_Stretch] | None:
-        spans = document_spans(pack.positions[: pack.used]) if self._written else []
-        found = [x for span in spans for x in self._take_written(_name(pack.tokens[span]))]
-        if not found or len(found) < len(spans):
+        documents = pack.whole_documents() if self._written else []
+        found = [x for tokens, _ in documents for x in self._take_written(_name(tokens))]
+        if not found or [x.length for x in found] != [at.stop - at.start for _, at in documents]:
             self._release(found)
             return None
         self._packs[tuple(pack.documents)] = found

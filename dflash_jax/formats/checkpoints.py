@@ -49,6 +49,7 @@ class CheckpointRecord(pydantic.BaseModel, frozen=True, strict=True):
     data_rules: int | None = None  # by which that was tokenized
     kept_out: list[int] = []  # groups of chats that open with a prompt of data.eval_path
     evaluation: str | None = None  # of the prompts and limit by which the best drafter is chosen
+    first_evaluation: str | None = None  # the same at step 0
     wandb_id: str | None = None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dflash_jax.data.chats import Chat
+from dflash_jax.data.packs import lead_before
 from dflash_jax.data.written import WRITTEN
 from dflash_jax.decoding.interface import Request
 from dflash_jax.features.kept import KeptFeatures
@@ -13,6 +14,7 @@ from dflash_jax.features.kept import KeptFeatures
 class _Turn(NamedTuple):
     tokens: list[int]  # of its prompt and its answer
     answer: list[int]
+    lead: int  # of its document
 
     def opens(self, later: "_Turn") -> bool:
         """Whether the two make one document, which the later turn's features cover."""
@@ -27,10 +29,12 @@ class Capture:
         self,
         kept: KeptFeatures,
         taps: tuple[int, ...],
+        reach: int | None,
         decoder_bytes: float,
         now: Callable[[], float],
     ) -> None:
         self.kept, self.taps, self.decoder_bytes, self._now = kept, taps, decoder_bytes, now
+        self._reach = reach
         self._began: float | None = None
         self._under_way = set[Request]()
         self.tokens = 0  # of the chats that have ended
@@ -39,8 +43,9 @@ class Capture:
 
     @property
     def token_seconds(self) -> float:
-        """What a token of a chat has taken so far. Those under way count, since many end at once."""
-        begun = sum(request.length for request in self._under_way if request.answer)
+        """What a chat's token has taken so far. Those under way count, as many end at once."""
+        going = (request for request in self._under_way if request.answer)
+        begun = sum(x.length - lead_before(len(x.prompt), self._reach) for x in going)
         return max(self._now() - (self._began or 0.0), 1e-3) / (self.tokens + begun)
 
     def asked(self, request: Request) -> None:
@@ -52,14 +57,21 @@ class Capture:
         """The chat may yet drop this answer, and so end with the one before."""
         self._under_way.remove(request)
         self._keep_only(number, _whole(self._turns[number]))
-        self._turns[number].append(turn := _Turn(request.prompt + request.answer, request.answer))
+        turn = _Turn(
+            request.prompt + request.answer,
+            request.answer,
+            lead_before(len(request.prompt), self._reach),
+        )
+        if (earlier := self._turns[number]) and earlier[-1].opens(turn):
+            turn = turn._replace(lead=earlier[-1].lead)
+        earlier.append(turn)
         if request.take_features:
-            self.kept.put_written(turn.tokens, request.take_features())
+            self.kept.put_written(turn.tokens, request.take_features(turn.lead))
 
     def ended(self, number: int, chat: Chat | None) -> None:
         answers = [m[WRITTEN].get("ids") for m in (chat.messages if chat else ()) if WRITTEN in m]
         self._keep_only(number, _whole([x for x in self._turns[number] if x.answer in answers]))
-        self.tokens += sum(len(turn.tokens) for turn in self._turns.pop(number))
+        self.tokens += sum(len(turn.tokens) - turn.lead for turn in self._turns.pop(number))
 
     def _keep_only(self, number: int, wanted: list[_Turn]) -> None:
         for turn in self._turns[number]:

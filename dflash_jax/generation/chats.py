@@ -1,14 +1,20 @@
 """A chat in progress is a generator that asks the target for one message after another.
 
-`rewriting` is the one that answers a given chat anew, each turn behind the target's own earlier
-answers. A writer runs many chats side by side.
+`rewriting` is the one that answers a given chat anew. A writer runs many chats side by side.
 """
 
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from dflash_jax.data.chats import Chat
-from dflash_jax.data.messages import Message, answer_places
+from dflash_jax.data.messages import (
+    LOGGED,
+    Message,
+    answer_places,
+    as_history,
+    has_words,
+    with_last_turn,
+)
 from dflash_jax.data.rows import BadRow
 from dflash_jax.files import digest
 from dflash_jax.generation.deadline import Deadline
@@ -19,6 +25,7 @@ class Task(NamedTuple):
     place: str
     chat: Chat
     answered: int = 0  # its first so many messages have the target's answers already
+    follows_log: bool = False  # each turn is answered behind the data's own earlier answers
 
 
 class Result(NamedTuple):
@@ -67,25 +74,22 @@ def advance(chat: ChatInProgress, reply: Reply | None) -> Question | Result:
         return finished.value
 
 
-def with_last_turn(messages: Sequence[Message]) -> list[Message]:
-    """The messages with a place for the answer, if the chat ends without one."""
-    is_open = messages[-1]["role"] in ("user", "tool")
-    return [*messages, *[{"role": "assistant", "content": ""}] * is_open]
-
-
 def rewriting(task: Task) -> ChatInProgress:
-    """Tool results are the data's, so a chat ends at an answer that calls other tools."""
+    """Tool results are the data's, so behind its own answers a chat ends at another call."""
     messages, whole = with_last_turn(task.chat.messages), task.answered
     problem = None if answer_places(messages) else BadRow("no_prompt", "nothing to answer")
     for i in answer_places(messages):
         if i < task.answered:
             continue
-        history, logged = task.chat._replace(messages=messages[:i]), messages[i]
+        history, logged = task.chat._replace(messages=as_history(messages[:i])), messages[i]
         new = yield Question(task.number, history, logged_calls=logged.get("tool_calls", ()))
         if problem := new if isinstance(new, BadRow) else emptiness(new):
             break
         assert not isinstance(new, BadRow)
         messages[i], whole = new, i + 1
+        if task.follows_log and has_words(logged):
+            messages[i] = new | {LOGGED: logged} if i + 1 < len(messages) else new
+            continue
         if not same_tools(logged, new):
             break
         for was, now in zip(logged.get("tool_calls", ()), new.get("tool_calls", ()), strict=False):

@@ -13,7 +13,7 @@ from jaxtyping import Bool
 
 from dflash_jax.config.schema import Config
 from dflash_jax.data.chats import Chat, Forms, report_unused
-from dflash_jax.data.messages import answer_places
+from dflash_jax.data.messages import LOGGED, Message, answer_places, with_last_turn
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.data.sources import Dataset, Files
 from dflash_jax.data.tally import Skipped
@@ -26,7 +26,6 @@ from dflash_jax.generation.chats import (
     Task,
     Writer,
     rewriting,
-    with_last_turn,
 )
 from dflash_jax.generation.deadline import Deadline
 from dflash_jax.generation.journal import Journal, is_complete, open_journal
@@ -196,7 +195,16 @@ class _Answering:
                 continue
             so_far = written.messages if (written := self.journal.written(number)) else []
             chat = chat._replace(messages=so_far + chat.messages[len(so_far) :])
-            yield rewriting(Task(number, row.place, chat, len(so_far)))
+            yield rewriting(
+                Task(number, row.place, chat, len(so_far), self._follows_log(chat, so_far))
+            )
+
+    def _follows_log(self, chat: Chat, so_far: list[Message]) -> bool:
+        """A chat that is partly written goes on as it began."""
+        if so_far:
+            return LOGGED in so_far[-1]
+        has_results = any(message["role"] == "tool" for message in chat.messages)
+        return (self._config.generate.history or ("logged" if has_results else "own")) == "logged"
 
     def _keep(self, result: Result) -> None:
         task, chat, problem = result
@@ -239,7 +247,10 @@ class _Answering:
                 f"{self._stopped} chats lack later answers. The same command asks for them again"
             )
         if self._other_tools:
-            log.warning(f"{self._other_tools} chats end early, where the answer calls another tool")
+            log.warning(
+                f"{self._other_tools} chats end early, where the answer calls another tool. "
+                "generate.history=logged answers all turns"
+            )
         if self._cut:
             limit = self._config.generate.max_new_tokens
             log.warning(
@@ -249,7 +260,7 @@ class _Answering:
 
     def _chat_of(self, row: Row) -> Chat | BadRow:
         try:
-            example = self._forms.example_of(row.parse())
+            example = self._forms.read(row)
         except BadRow as bad:
             return bad
         if isinstance(example, Chat):

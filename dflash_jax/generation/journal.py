@@ -20,14 +20,14 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from dflash_jax.config.schema import Config
-from dflash_jax.data.chats import Chat
-from dflash_jax.data.messages import answer_places, tools_of
+from dflash_jax.data.chats import GROUP, Chat
+from dflash_jax.data.messages import LOGGED, answer_places, tools_of, with_last_turn
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import Dataset
 from dflash_jax.data.written import WRITTEN, attached, detached
 from dflash_jax.errors import UserError
 from dflash_jax.files import digest, locked, naming, replacing_file
-from dflash_jax.generation.chats import same_tools, with_last_turn
+from dflash_jax.generation.chats import same_tools
 from dflash_jax.generation.state import State, checked_state
 from dflash_jax.logs import log
 
@@ -117,7 +117,7 @@ class Journal:
         messages, records = detached(chat.messages)
         row: dict[str, Any] = {"messages": messages, "tools": chat.tools}
         row |= (
-            {"chat_template_kwargs": chat.variables}
+            {"chat_template_kwargs": chat.variables, GROUP: chat.group and f"{chat.group:016x}"}
             | (labels or {})
             | {"source_row": source_row, WRITTEN: records}
         )
@@ -172,7 +172,9 @@ class Journal:
 def is_complete(written: Chat, given: Chat) -> bool:
     """Whether it has every answer, or ends where the target called other tools than the data."""
     messages, last = with_last_turn(given.messages), len(written.messages) - 1
-    return last >= max(answer_places(messages), default=0) or not same_tools(
+    if last >= max(answer_places(messages), default=0):
+        return True
+    return LOGGED not in written.messages[-1] and not same_tools(
         messages[last], written.messages[-1]
     )
 

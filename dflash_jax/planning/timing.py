@@ -54,7 +54,7 @@ def drafter_seconds(
 
 def eager_reason(target: TargetSize, gpu: GpuSpec, gpus: int, supply: FeaturePlan) -> str | None:
     """Why a replica on so many GPUs is not compiled into a CUDA graph, if it is not."""
-    if target.served_bytes:
+    if target.served_bytes or not supply.computed:
         return None
     if target.compiled is not None:
         return None if target.compiled else "target.compile is false"

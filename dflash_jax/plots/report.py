@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from dflash_jax.evaluation.summary import OfKind
 from dflash_jax.formats.gain import Gain, Sampled
 from dflash_jax.logs import duration
 from dflash_jax.plots.curves import Rows, plot_curves, series
@@ -23,10 +24,12 @@ class Sample(NamedTuple):
 class Evaluated(NamedTuple):
     best_step: int | None  # the rows of earlier starts may be of other prompts
     sampled: Sampled | None
-    prompts: int
+    prompts: str  # in words
     cut_share: float
     caveats: Sequence[str]
     sample: Sample | None
+    kinds: Sequence[OfKind]  # in the last evaluation
+    beside_the_start: Sequence[tuple[str, float, float]]
 
 
 def report_page(

@@ -72,6 +72,14 @@ class Checkpointer:
             self._set_aside_after(record.step)
             self._recover_best(run)
 
+    def start(self, run: ResolvedRun) -> Best | None:
+        """How `drafter.init_from` did, unless the run has since been given other prompts."""
+        record = self._record
+        if not run.config.drafter.init_from or record.first_evaluation != record.evaluation:
+            return None
+        rows = (row for row in read_metrics(self._folder.metrics) if row["step"] == 0)
+        return next(filter(None, (Best.in_metrics(row, run) for row in rows)), None)
+
     def _recover_best(self, run: ResolvedRun) -> None:
         """The best is the export, once that has been read back, or else a checkpoint."""
         export = self._folder.export

@@ -108,7 +108,7 @@ class RunFolder:
         """
         if self.has_checkpoint():
             return self._with_own_rows(resumed_settings(self.config, given))
-        if given.get("target.model"):
+        if given.get("target.model") or given.get("drafter.init_from"):
             return given
         asked = Decisions.read(self.clock).asked
         try:

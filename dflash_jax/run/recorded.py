@@ -10,7 +10,7 @@ from dflash_jax.config import keys
 from dflash_jax.config.keys import Settings
 from dflash_jax.config.stored import read_held_out, read_stored
 from dflash_jax.data.growing import later_groups
-from dflash_jax.data.store import DOCUMENT, TokenStore, groups_of
+from dflash_jax.data.store import DOCUMENT, TokenStore
 from dflash_jax.errors import UserError
 from dflash_jax.formats.notes import read_notes
 from dflash_jax.run.folder import RunFolder, run_around
@@ -64,10 +64,10 @@ def kept_out_of(run: RunFolder) -> list[int]:
     return read_record(run.checkpoints / str(newest[0]))[1].kept_out if newest else []
 
 
-def count_trained_on(run: RunFolder, prompts: Sequence[list[int]]) -> int:
-    """How many of the prompts open a chat that the run has trained on."""
+def count_trained_on(run: RunFolder, prompts: Sequence[set[int]]) -> int:
+    """How many prompts, each given by its groups, are of a chat that the run has trained on."""
     groups = np.unique(np.fromfile(run.tokens / "documents.bin", DOCUMENT)["group"])
     kept_out = np.array(kept_out_of(run), np.uint64)
     trained = np.setdiff1d(groups[read_held_out(run.config) :], kept_out)
-    trained = np.append(trained, np.array(later_groups(run.tokens), np.uint64))
-    return int(np.isin(groups_of(prompts), trained).sum())
+    known = {*trained.tolist(), *later_groups(run.tokens)}
+    return sum(bool(own & known) for own in prompts)

@@ -1,21 +1,22 @@
 """What a run is asked for, checked before jax or torch is imported."""
 
+import collections
 import dataclasses
 import functools
-import itertools
 from pathlib import Path
 
 from dflash_jax.config.keys import Settings, build
 from dflash_jax.config.schema import TO_BE_GIVEN, Config
 from dflash_jax.data.chats import Chat, Forms
 from dflash_jax.data.growing import Lines
-from dflash_jax.data.messages import answer_places
+from dflash_jax.data.messages import answer_places, has_words
 from dflash_jax.data.records import Records
 from dflash_jax.data.rows import BadRow
-from dflash_jax.data.sources import Dataset, Files, find_data
+from dflash_jax.data.sources import Dataset, Files, find_data, reading
 from dflash_jax.errors import UserError
 from dflash_jax.run.decisions import Decisions
 from dflash_jax.run.folder import RunFolder
+from dflash_jax.run.recorded import recorded_settings
 
 _SAMPLED_ROWS = 200  # of each source, to see whether it has answers
 
@@ -37,9 +38,9 @@ class RunRequest:
     def data(self) -> Dataset:
         """What the token store holds."""
         if self.head_bytes and self.folder.chats.exists():
-            return Dataset((Lines(self.folder.chats, 0, self.head_bytes),))
+            return Dataset((Lines(self.folder.chats, 0, self.head_bytes),), is_final=True)
         if self.writes or not self.given_data:
-            return Dataset((Files(str(self.folder.chats), (self.folder.chats,)),))
+            return Dataset((Files(str(self.folder.chats), (self.folder.chats,)),), is_final=True)
         return self.given_data
 
     @property
@@ -68,6 +69,8 @@ def read_request(given: Settings, rows: Records | None, instead: str | None = No
     if lacks_start := given.get("drafter.init_from") == TO_BE_GIVEN:
         given = {key: value for key, value in given.items() if key != "drafter.init_from"}
     settings = folder.settings_for(given)
+    if (start := settings.get("drafter.init_from")) and not settings.get("target.model"):
+        settings = recorded_settings(start) | settings
     if instead and lacks_start and not settings.get("drafter.init_from"):
         raise UserError(
             "This recipe needs the drafter to start from. Add drafter.init_from=DRAFTER."
@@ -126,30 +129,30 @@ def require(config: Config, rows: Records | None, instead: str | None) -> None:
 
 def dataset_of(config: Config, rows: Records | None) -> Dataset | None:
     asked = config.data
+    options = {"max_rows": asked.max_rows, "seed": config.train.seed, **reading(asked)}
     if rows:
-        return Dataset((rows,), asked.max_rows, config.train.seed, asked.columns)
-    if not asked.path:
-        return None
-    return find_data("data.path", asked.path, asked.max_rows, config.train.seed, asked.columns)
+        return Dataset((rows,), **options)
+    return find_data("data.path", asked.path, **options) if asked.path else None
 
 
 def _wants_answers(config: Config, data: Dataset | None) -> bool:
     if not data or config.data.answers:
         return not data or config.data.answers == "target"
     forms, has_prompts = Forms(data.columns), False
-    for source in data.sources:
-        for row in itertools.islice(source.rows(lambda size: None), _SAMPLED_ROWS):
-            try:
-                example = forms.example_of(row.parse())
-            except BadRow:
-                continue
-            if not isinstance(example, Chat) or _has_answer(example):
-                return False
-            has_prompts = True
+    seen = collections.Counter[int]()
+    for source, row in dataclasses.replace(data, max_rows=None).rows():
+        seen[source] += 1
+        if seen[len(data.sources) - 1] > _SAMPLED_ROWS:
+            break
+        try:
+            example = forms.read(row) if seen[source] <= _SAMPLED_ROWS else None
+        except BadRow:
+            continue
+        if example and not (isinstance(example, Chat) and _awaits_answers(example)):
+            return False
+        has_prompts |= bool(example)
     return has_prompts
 
 
-def _has_answer(chat: Chat) -> bool:
-    answers = [chat.messages[n] for n in answer_places(chat.messages)]
-    parts = "tool_calls", "reasoning_content"
-    return any(m["content"].strip() or any(map(m.get, parts)) for m in answers)
+def _awaits_answers(chat: Chat) -> bool:
+    return not any(has_words(chat.messages[place]) for place in answer_places(chat.messages))

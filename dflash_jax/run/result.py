@@ -22,6 +22,7 @@ class TrainedRun:
         accept_length: the export's held-out τ for greedy requests, or None without evaluation.
         best_step: the step that the export is from.
         sampled_accept_length: the same τ at the serving settings, unless those are greedy.
+        start_accept_length: `accept_length` of `drafter.init_from`, on the same prompts.
     """
 
     path: Path
@@ -30,6 +31,7 @@ class TrainedRun:
     accept_length: float | None
     best_step: int
     sampled_accept_length: float | None = None
+    start_accept_length: float | None = None
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -91,7 +91,7 @@ def load_writers(
         log.info("features: memory holds those of only %d packs, so they are computed later", packs)
         return replicas, None, 0
     room = (config.data.reuse_window or packs) * pack
-    return replicas, Capture(kept, run.plan.taps, for_decoder, session.clock.now), room
+    return replicas, Capture(kept, run.plan.taps, job.reach, for_decoder, session.clock.now), room
 
 
 def open_writing(

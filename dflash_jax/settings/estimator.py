@@ -195,7 +195,7 @@ class Estimator:
     def compiles(self, found: Estimate) -> bool:
         """Whether the start has to compile the target."""
         is_here = self.machine.gpu.capability and not self.config.target.servers
-        return bool(is_here and not found["eager_target"])
+        return bool(is_here and not (found["eager_target"] or self.is_decoded))
 
     def _hardware(self, devices: int) -> Hardware:
         name, capability = self.machine.name, self.machine.gpu.capability

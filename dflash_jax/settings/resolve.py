@@ -34,7 +34,7 @@ from dflash_jax.training.plan import Hardware, StepPlan
 EPOCHS = 6
 _ROWS = 128  # a product is fastest with a multiple of this
 _OPTIMIZER_SHARE = 0.125  # of the packs' arithmetic
-_TOKENS_PER_ANCHOR, _LEAST_ANCHORS = 8, 512
+_TOKENS_PER_ANCHOR, _LEAST_ANCHORS, _ANCHOR_MULTIPLE = 8, 512, 64
 _MOST_PACKS = 16  # to pay for the optimizer
 
 
@@ -126,6 +126,9 @@ def resolve(
 ) -> ResolvedRun:
     """`existing` is the drafter of a checkpoint or a warm start, whose shape the run keeps."""
     outline, passed_over = outline_step(config, target, hardware, existing)
+    if not config.train.anchors:  # a long prompt needs none
+        wanted = counts.answer_tokens + -counts.answer_tokens % _ANCHOR_MULTIPLE
+        outline = dataclasses.replace(outline, anchors=min(outline.anchors, wanted))
     packs = config.train.packs_per_step or default_packs(outline, hardware.devices)
     spec = existing or _with_tokens_from_data(outline.spec, config, target, counts)
     scored = spec.vocabulary
@@ -153,6 +156,15 @@ def resolve(
     )
 
 
+def reach_of(spec: DrafterSpec, config: Config) -> int | None:
+    """The tokens before an answer that are packed, if not all. A feature cache holds all."""
+    return (
+        None
+        if None in spec.windows or config.data.feature_cache
+        else max(filter(None, spec.windows))
+    )
+
+
 def decoder_supplies(config: Config, hosts: int) -> bool:
     """Whether the features of a new run's chats come from the decoder that writes them."""
     data, is_here = config.data, hosts == 1 and not config.answering_servers
@@ -175,6 +187,12 @@ def outline_step(
     target.sampler(config.serving)
     with target.handling():
         spec = existing or derive_spec(config.drafter, target)
+    pack_tokens, max_length = target.lengths(config.data)
+    if max_length > pack_tokens and (reach_of(spec, config) or pack_tokens) >= pack_tokens:
+        raise UserError(
+            f"data.max_length={max_length} exceeds data.pack_tokens={pack_tokens}. That needs a "
+            "shorter drafter.window in every layer, and no data.feature_cache."
+        )
     check_trees(spec, config.train.tree_budgets or ())
     usual = default_dtype(hardware.on_gpu)
     if config.train.precision == "fp8" and hardware.chip.capability < 8.9:
@@ -187,8 +205,8 @@ def outline_step(
     plan = StepPlan(
         spec,
         packs=1,
-        tokens=(tokens := target.lengths(config.data).pack_tokens),
-        anchors=config.train.anchors or max(tokens // _TOKENS_PER_ANCHOR, _LEAST_ANCHORS),
+        tokens=pack_tokens,
+        anchors=config.train.anchors or max(pack_tokens // _TOKENS_PER_ANCHOR, _LEAST_ANCHORS),
         objective=_objective(config.loss, spec, target),
         precision=config.train.precision or usual,
         remat=config.train.remat,

@@ -21,11 +21,12 @@ from dflash_jax.settings.estimator import Estimator, Machine
 from dflash_jax.settings.fit import Fit
 from dflash_jax.target.info import TargetInfo
 
+CPU_PACK = 512
 # A CPU takes minutes for one step of the usual size. Each group applies unless the user has set a
 # key that begins as one of its own does.
 _ON_A_CPU: list[tuple[tuple[str, ...], Settings]] = [
     (("drafter.",), {"drafter.layers": 2, "drafter.block_size": 8}),
-    (("data.pack_tokens", "data.max_length"), {"data.pack_tokens": 512}),
+    (("data.pack_tokens", "data.max_length"), {"data.pack_tokens": CPU_PACK}),
     (("train.anchors",), {"train.anchors": 24}),
     (("optim.name", "optim.lr"), {"optim.name": "adamw", "optim.lr": 1e-3}),
     (("generate.max_new_tokens",), {"generate.max_new_tokens": 128}),

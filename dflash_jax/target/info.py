@@ -165,10 +165,9 @@ class TargetInfo:
     def lengths(self, asked: DataConfig) -> Lengths:
         pack_tokens = asked.pack_tokens or max(4096, asked.max_length or 0)
         max_length = asked.max_length or min(pack_tokens, self.longest_document)
-        if max_length > min(pack_tokens, self.max_positions):
+        if max_length > self.max_positions:
             raise UserError(
-                f"data.max_length={max_length} exceeds data.pack_tokens={pack_tokens} or the "
-                f"target's {self.max_positions} positions."
+                f"data.max_length={max_length} exceeds the target's {self.max_positions} positions."
             )
         return Lengths(pack_tokens, max_length)
 

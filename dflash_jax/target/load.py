@@ -184,7 +184,7 @@ class Target:
         with contextlib.ExitStack() as hooks, contextlib.suppress(_LastTap):
             for layer in set(taps) - {len(self.layers)}:
                 hooks.enter_context(self.layers[layer].register_forward_hook(keep))
-            keep(None, None, self.decoder(input_ids=tokens, use_cache=False, **inputs)[0])
+            keep(None, None, self.decoder(input_ids=tokens, **{"use_cache": False} | inputs)[0])
         return torch.cat(states, dim=-1)
 
     def final_states(self, tokens: Int[np.ndarray, " T"]) -> Float[Tensor, "T H"]:

@@ -22,9 +22,7 @@ THINKING = "{% if enable_thinking %}Think. {% endif %}" + TEMPLATE
 
 @pytest.fixture
 def prompts(tmp_path):
-    return write_rows(
-        tmp_path / "p.jsonl", [chat("a", "old", "more"), {"text": "b"}, {"prompt": "c"}]
-    )
+    return write_rows(tmp_path / "p.jsonl", [chat("a", "old"), {"text": "b"}, {"prompt": "c"}])
 
 
 def bench(engine, prompts, *more):
@@ -52,6 +50,25 @@ def test_each_engines_counts_give_its_acceptance_length(prompts, name, quirks):
         assert found["replay_accept_length"] is None
     assert len(plain.bodies) == 1 + 3 + 9 and plain.bodies[0]["messages"] == chat("a")["messages"]
     assert (plain.bodies[0]["temperature"], plain.bodies[0]["model"]) == (0, "m")
+
+
+def test_later_turns_are_sent_behind_their_logged_history(tmp_path):
+    with Engine("vllm") as engine:
+        result = bench(engine, write_rows(tmp_path / "p.jsonl", [chat("a", "old", "more")]))
+    assert (result["prompts"], result["later_turns"]) == (2, 1)
+    assert engine.bodies[2]["messages"] == chat("a", "old", "more")["messages"]
+
+
+def test_the_gate_fails_below_its_speed_up_and_without_a_drafter(prompts):
+    with Engine("vllm") as engine, Engine("vllm", rounds=0, accepted=0) as plain:
+        given = "--data", prompts, "--baseline", plain.url, "--min-speedup"
+        assert invoke("bench", "--server", engine.url, *given, 1e-4).exit_code == 0
+        slow = invoke("bench", "--server", engine.url, *given, 1e4, "--json")
+        assert slow.exit_code == 1 and len(json.loads(slow.stdout)["shortfalls"]) == 2
+        assert "no sign of a drafter" in refusal("bench", "--server", plain.url, *given, 1e-4)
+        assert "needs --baseline" in refusal(
+            "bench", "--server", engine.url, *given[:2], given[-1], 1
+        )
 
 
 def test_the_speed_is_the_tokens_over_the_time(prompts, monkeypatch):

@@ -208,7 +208,7 @@ def test_experts_are_planned_as_eager_on_cards_that_cannot_graph_them(tmp_path):
     import transformers
 
     transformers.Qwen3MoeConfig().save_pretrained(tmp_path)
-    given = "plan", "--target", tmp_path, "--tokens", "1e8", "--card"
+    given = "plan", "--target", tmp_path, "--tokens", "1e8", "data.answers=keep", "--card"
     assert "runs eagerly, at about 60%" in invoke(*given, "a100").stdout
     assert "eagerly" not in invoke(*given, "h100").stdout
 
@@ -248,7 +248,7 @@ def test_servers_are_paid_for_and_their_command_fits_the_gpus(qwen3_8b):
     assert (one["gpus"], three["run"]["target_gpus"], three["run"]["drafter_gpus"]) == (2, 3, 5)
     assert one["job"]["cost"] == pytest.approx(2 * 2 * one["job"]["seconds"] / 3600, abs=0.01)
     rates = [result["job"]["written_tokens_per_s"] for result in (one, three)]
-    assert rates[1] == pytest.approx(3 * rates[0], abs=2) and not one["run"]["kept_packs"]
+    assert rates[1] == pytest.approx(3 * rates[0], abs=2) and one["run"]["reuse"] > 5
     small = planned(1, "memory=6,tflops=100,bandwidth=500")  # for 16.4 GB of weights
     assert "--tensor-parallel-size 4" in small["feature_server"] and small["gpus"] == 5
     assert "--tensor-parallel-size" not in one["feature_server"]

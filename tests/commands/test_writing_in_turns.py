@@ -13,7 +13,7 @@ from dflash_jax.run.loop.programs import Step
 from dflash_jax.run.recorded import held_out_prompts
 from dflash_jax.target.load import Target
 from tests.command_line import PAPER, invoke, metrics, refusal, train
-from tests.commands.test_train_by_the_clock import UNAIDED, Killed, stored, time  # noqa: F401
+from tests.commands.test_train_by_the_clock import UNAIDED, Killed, stored, stored_seconds, time  # noqa: F401
 from tests.mock_server import written
 from tests.tiny_models import write_rows
 
@@ -126,11 +126,12 @@ def test_by_the_clock_it_ends_on_time_and_more_minutes_write_more(tiny, talker, 
     assert stored(tmp_path)["loss"]["vocabulary"] == "sampled"
     assert int(re.search(r"(\d+) packs were computed", output)[1]) <= 2
 
-    time.now = 0.0
+    spent = stored_seconds(tmp_path)
+    time.now = sum(spent[phase] for phase in ("writing chats", "training", "evaluating", "saving"))
     assert invoke("train", "--out", tmp_path, "--minutes", 3).exit_code == 0
     after = written(tmp_path / "model-written.jsonl")
     assert after[: len(before)] == before and len(after) > 1.15 * len(before)
     assert (
-        50 <= time.now <= 70
+        165 <= time.now <= 189
         and "--- document 1" in invoke("prepare", "--out", tmp_path, "--show", 1).stdout
     )

@@ -9,7 +9,7 @@ import pytest
 
 from dflash_jax.data.chats import Chat, Forms
 from dflash_jax.data.encoder import Encoder
-from dflash_jax.data.prepare import read_prompts
+from dflash_jax.data.prompts import read_turns
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import find_data
 from tests.command_line import invoke, refusal
@@ -107,7 +107,8 @@ def test_data_columns_names_any_others(tiny, tmp_path):
 def test_evaluation_asks_the_first_turn_within_the_template(tmp_path, row):
     data = find_data("--data", str(write_rows(tmp_path / "d.jsonl", [row])))
     expected = TOKENIZER.apply_chat_template([Q], add_generation_prompt=True)["input_ids"]
-    assert read_prompts(data, Encoder(TOKENIZER, [END], None, 99, 264), None) == [expected]
+    [turn] = read_turns(data, None, Encoder(TOKENIZER, [END], None, 99, 264).first_prompt)
+    assert turn.prompt == expected
 
 
 @pytest.mark.parametrize("lengths", [[3], [70_000, 3], [3, 70_000]])

@@ -116,7 +116,7 @@ def test_a_request_ends_with_the_models_own_features_even_if_it_lost_its_pages(
     while decoder.busy:
         ended = decoder.collect()
         decoder.launch()  # which must leave their pages alone
-        found |= {request: request.take_features() for request in ended}
+        found |= {request: request.take_features(0) for request in ended}
     for request in asked:
         ids = torch.tensor([request.prompt + request.answer], device=target.device)
         states = target.model(ids, output_hidden_states=True).hidden_states
@@ -124,6 +124,23 @@ def test_a_request_ends_with_the_models_own_features_even_if_it_lost_its_pages(
         assert relative_errors(found[request][:-1], own[:-1]).max() < 2e-3 and len(own) == len(
             found[request]
         )
+
+
+@devices
+@pytest.mark.parametrize("seed", range(3))
+def test_prompts_that_start_alike_share_that_start_and_get_their_own_answers(tiny, gpus, seed):
+    target, dice = load(tiny / "model", gpus), np.random.default_rng(seed)
+    sampler, starts = Sampler(repetition_penalty=1.3), dice.integers(3, 259, (2, 3 * PAGE)).tolist()
+    for request in (asked := requests(12, 20, sampler=sampler)):
+        request.prompt = starts[dice.integers(2)] + request.prompt
+    decoder = ContinuousDecoder(
+        target, passes.CacheShape.of(target), Capacity(4, 12 + 3 * seed), 256, sampler
+    )
+    prefilled, prefill = [], decoder.steps.prefill
+    decoder.steps.prefill = lambda new: (prefilled.extend(new), prefill(new))
+    target.model.generation_config.repetition_penalty = 1.3
+    assert answered(decoder, asked) == [alone(target, request) for request in asked]
+    assert sum(prompt.cached < 3 * PAGE for prompt in prefilled) <= 4
 
 
 @devices

@@ -131,6 +131,29 @@ class Template:
             "reasoning_content": reasoning.strip("\n"),
         }
 
+    def ends_of_parts(self, prompt: str, answer: str) -> tuple[int, int]:
+        """Where in an answer's text the reasoning ends, and where its tool calls begin."""
+        reasoned, markup = 0, self._markup
+        if markup and (
+            markup.opened_by(prompt) or answer.lstrip().startswith(markup.opener.strip())
+        ):
+            before, closer, _ = answer.partition(markup.closer.strip())
+            reasoned = len(before + closer)
+        called = answer.find(self._call_opener, reasoned)
+        return reasoned, called if called >= 0 else len(answer)
+
+    @functools.cached_property
+    def _call_opener(self) -> str:
+        """A template without calls may still be told of tools, in the commonest markup."""
+        call = CALL | {"function": {"name": "STANDIN", "arguments": {}}}
+        message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        with contextlib.suppress(BadRow):
+            before = self.turn(Chat([QUESTION, message])).answer.partition("STANDIN")[0]
+            before = (self._markup.after(before) if self._markup else before).strip()
+            if before:
+                return tag[0] if (tag := re.match(TAG, before)) else before
+        return "<tool_call>"
+
     def check_round_trip(self, written: Message, answer: str, more_tokens: int) -> None:
         """Refuses an `answer` that is not what a server wrote, of which only text came back.
 

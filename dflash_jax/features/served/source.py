@@ -15,7 +15,6 @@ from dflash_jax.features.served.client import Client
 from dflash_jax.features.sources import FeatureSource
 from dflash_jax.servers.endpoints import Endpoint
 from dflash_jax.servers.hedging import HedgedRequest, HedgedRequests
-from dflash_jax.target.packing.attention import document_spans
 
 
 class ServedFeatures(FeatureSource):
@@ -57,14 +56,18 @@ class ServedFeatures(FeatureSource):
             self._ordered.append((pack, self._requests(pack)))
 
     def _requests(self, pack: Pack) -> list[HedgedRequest]:
-        documents = [pack.tokens[span] for span in document_spans(pack.positions[: pack.used])]
-        return [self._hedging.start(functools.partial(self._fetch, x.tolist())) for x in documents]
+        return [
+            self._hedging.start(functools.partial(self._fetch, ids.tolist(), at.stop - at.start))
+            for ids, at in pack.whole_documents()
+        ]
 
     def _under_way(self) -> list[HedgedRequest]:
         return [hedged for _, hedging in self._ordered for hedged in hedging]
 
-    def _fetch(self, tokens: list[int], tried: list[Endpoint]) -> Float[Tensor, "length F"]:
-        states = self._client.states(tokens, tried)[:, self._columns]
+    def _fetch(
+        self, tokens: list[int], count: int, tried: list[Endpoint]
+    ) -> Float[Tensor, "count F"]:
+        states = self._client.states(tokens, tried)[-count:, self._columns]
         features = states.to(self._dtype)
         if self._ends_normed:
             features[:, -1] = self._client.norm(states[:, -1])
@@ -72,4 +75,9 @@ class ServedFeatures(FeatureSource):
 
 
 def _are_alike(a: Pack, b: Pack) -> bool:
-    return a.used == b.used and np.array_equal([a.tokens, a.positions], [b.tokens, b.positions])
+    same_leads = len(a.leads) == len(b.leads) and all(map(np.array_equal, a.leads, b.leads))
+    return (
+        same_leads
+        and a.used == b.used
+        and np.array_equal([a.tokens, a.positions], [b.tokens, b.positions])
+    )

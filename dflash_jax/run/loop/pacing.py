@@ -32,6 +32,7 @@ from dflash_jax.settings.time_limit import LEAST_STEPS
 
 _OPEN_END = 2**31 - 1  # steps
 _REVIEW_EVERY, _TOLERANCE = 0.03, 0.04  # shares of the limit
+_MEMORY = 0.5  # windows for which the last estimate of an entry counts, since chats end in bursts
 
 
 class Timings(NamedTuple):
@@ -155,7 +156,8 @@ class Pacer:
         seconds, steps, entered = np.subtract(mark, self._marks[0]).tolist()
         # Only while no batch enters does the pace tell what a step takes by itself.
         step = min(seconds / steps, self._timings.step if entered else math.inf)
-        entry = (seconds - step * steps) / entered if entered else self._timings.entry
+        known = max(_MEMORY * run.window / run.packs_per_step, 1)
+        entry = (seconds - step * steps + known * self._timings.entry) / (entered + known)
         self._timings = self._timings._replace(step=step, entry=entry)
         left = self._clock.left - self._closing(evaluation_seconds)
         fitting = self._steps_within(left, done, mark.entered)

@@ -22,6 +22,7 @@ class HeldOut(NamedTuple):
     prompts: int
     context: int
     cut_share: float
+    later_turns: int = 0
     sampled: "HeldOut | None" = None  # the same prompts at serving settings that are not greedy
 
 

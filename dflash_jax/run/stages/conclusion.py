@@ -13,6 +13,7 @@ from dflash_jax.run.loop.trainer import Trained
 from dflash_jax.run.loop.validation import Validation
 from dflash_jax.run.metrics import read_metrics
 from dflash_jax.run.outputs import Outputs
+from dflash_jax.run.report import beside_the_start
 from dflash_jax.run.result import TrainedRun
 from dflash_jax.run.session import Session
 from dflash_jax.run.start import Start
@@ -41,6 +42,7 @@ def conclude(
         session.decisions.record()
 
     log.info("exported to %s after %.0f s", folder.export, session.clock.elapsed)
+    first = checkpointer.start(run) if best else None
     if best and best.step == 0 < run.steps:
         _warn_of_no_progress(best, folder)
     for gain in checkpointer.gains:
@@ -52,6 +54,11 @@ def conclude(
     if best:
         for caveat in outputs.caveats:
             log.info("note: %s", caveat)
+        for requests, old, new in beside_the_start(first, best):
+            log.info(
+                f"held-out τ {requests}: the starting drafter {old:.3f}, this one {new:.3f} "
+                f"({new / old - 1:+.1%})"
+            )
         if sampled := best.sampled:
             log.info("held-out τ %s: %.3f", sampled.condition, sampled.accept_length)
         log.info(
@@ -64,6 +71,7 @@ def conclude(
         step=run.steps,
         accept_length=best.accept_length if best else None,
         sampled_accept_length=best.sampled.accept_length if best and best.sampled else None,
+        start_accept_length=first.accept_length if first else None,
         best_step=best.step if best else run.steps,
     )
 

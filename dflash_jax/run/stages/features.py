@@ -9,7 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from dflash_jax.data.chats import Chat
-from dflash_jax.data.packs import PackStream
+from dflash_jax.data.packs import PackStream, lead_before
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.store import TokenStore
 from dflash_jax.decoding import Sampling
@@ -17,7 +17,7 @@ from dflash_jax.errors import UserError
 from dflash_jax.evaluation.answers import cached_answers
 from dflash_jax.evaluation.caveats import caveats_of, cut_share
 from dflash_jax.evaluation.evaluator import Matrices
-from dflash_jax.evaluation.replay import Replay
+from dflash_jax.evaluation.replay import Replay, context_of
 from dflash_jax.features.any_target import AnyTarget
 from dflash_jax.features.cache import FeatureCache, cache_name
 from dflash_jax.features.choice import choose_extractor
@@ -144,7 +144,10 @@ def _held_out(
     source: FeatureSource,
     folder: RunFolder,
 ) -> HeldOut:
-    prompts, limits = data.prompts, (run.config.data.eval_tokens, run.max_length)
+    prompts, reach = data.prompts, data.corpus.stream.reach
+    packed = run.plan.tokens - max(len(x) - lead_before(len(x), reach) for x in prompts)
+    longest = run.config.data.eval_tokens
+    limits = min(longest, packed) if run.max_length > run.plan.tokens else longest, run.max_length
     sampling = Sampling(*limits, run.sampler.at(0))
     if start.record:
         adopt_answers(folder.answers, target, prompts, sampling)
@@ -158,13 +161,14 @@ def _held_out(
     def answered(sampling: Sampling, extra: list[list[int]]) -> HeldOut:
         answers = cached_answers(folder.answers, target, prompts, sampling, extra)
         asked, own = [*prompts, *extra][: len(answers)], answers[: len(prompts)]
-        replay = Replay.of(target, asked, answers, run.plan.tokens, sampling)
+        replay = Replay.of(target, asked, answers, run.plan.tokens, sampling, reach)
         return HeldOut(
             replay,
             HeldFeatures(source, replay.packs, run.plan.spec.feature_size),
             prompts=len(prompts),
-            context=Replay(prompts, own, run.plan.tokens).context,
+            context=context_of(prompts, own),
             cut_share=cut_share(own, run.target),
+            later_turns=data.later_turns,
         )
 
     sampled = answered(Sampling(*limits, run.sampler), []) if run.sampler.temperature else None

@@ -57,7 +57,7 @@ def open_outputs(
     def report(run: ResolvedRun) -> None:
         if cluster.is_leader:
             shown = run.stored_config(), data.encoder, validation, session.clock
-            found = checkpointer.best, checkpointer.gains
+            found = checkpointer.start(run), checkpointer.best, checkpointer.gains
             checkpointer.in_background(write_report, folder, *shown, *found, features.caveats)
 
     with contextlib.ExitStack() as stack:
@@ -98,5 +98,6 @@ def _record(before: CheckpointRecord, target: AnyTarget, data: TrainingData) -> 
         data_rules=data.corpus.store.rules,
         kept_out=data.corpus.kept_out,
         evaluation=data.evaluation,
+        first_evaluation=before.first_evaluation if before.step else data.evaluation,
         wandb_id=before.wandb_id or uuid.uuid4().hex[:12],
     )

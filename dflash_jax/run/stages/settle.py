@@ -15,8 +15,9 @@ from dflash_jax.run.request import RunRequest
 from dflash_jax.settings.architecture import check_unchanged
 from dflash_jax.settings.best import best_settings
 from dflash_jax.settings.estimator import Machine
+from dflash_jax.settings.lengths import lengths_for
 from dflash_jax.settings.resolve import EPOCHS
-from dflash_jax.settings.time_limit import fit_to_clock
+from dflash_jax.settings.time_limit import CPU_PACK, fit_to_clock
 from dflash_jax.target.info import TargetInfo
 
 
@@ -26,6 +27,8 @@ def settle(request: RunRequest, info: TargetInfo, machine: Machine) -> Job:
     usual = request.with_settings(best_settings(request.settings, info)).config
     existing, warm_start = _find_origin(usual.drafter, folder, info)
     decisions = _standing_decisions(request)
+    if not resumes:
+        request = with_lengths(request, info, existing, machine)
     if usual.train.minutes and not resumes:
         fit = decisions.fit or fit_to_clock(
             request.settings, info, machine, existing, request.given_data, request.writes
@@ -40,6 +43,21 @@ def settle(request: RunRequest, info: TargetInfo, machine: Machine) -> Job:
         log.info("best: %s", _as_typed(chosen))
     earlier = folder.stored_config() if resumes else None
     return Job(request, info, existing, warm_start, earlier, decisions)
+
+
+def with_lengths(
+    request: RunRequest, info: TargetInfo, existing: DrafterSpec | None, machine: Machine | None
+) -> RunRequest:
+    if not (request.given_data and info.tokenizer):
+        return request
+    likely = request.with_settings(best_settings(request.settings, info))
+    reach = Job(likely, info, existing, None, None, Decisions()).reach
+    is_small = machine and not machine.gpu.capability and request.config.train.minutes
+    usual = CPU_PACK if is_small else info.lengths(request.config.data).max_length
+    lengths = lengths_for(likely.config, info, request.given_data, request.writes, usual, reach)
+    if lengths:
+        log.info("data: for chats so long, %s", _as_typed(lengths))
+    return request.with_settings(lengths)
 
 
 def refuse_spent_minutes(job: Job, clock: Clock) -> None:

@@ -7,12 +7,15 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from dflash_jax.config.stored import read_held_out
 from dflash_jax.data.corpus import Corpus, prompts_to_take
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.growing import LATER_GROUPS, GrowingStream, Stream, later_groups
-from dflash_jax.data.prepare import fingerprint_of, open_store, read_prompts
-from dflash_jax.data.store import TokenStore, groups_of
+from dflash_jax.data.prepare import fingerprint_of, open_store
+from dflash_jax.data.prompts import Turn, described, groups_of_turn, read_turns
+from dflash_jax.data.store import TokenStore
 from dflash_jax.errors import UserError
 from dflash_jax.files import digest
 from dflash_jax.formats.checkpoints import CheckpointRecord
@@ -30,6 +33,7 @@ class TrainingData(NamedTuple):
     corpus: Corpus  # of the token store
     stream: Stream  # its packs, and any that are written later
     prompts: list[list[int]]  # to evaluate on
+    later_turns: int  # how many of those follow an answer
     evaluation: str  # a fingerprint of those and of their answers' limit
 
     @property
@@ -57,7 +61,7 @@ def tokenized(
         tempfile.TemporaryFile(dir=job.folder.path) as scratch,
         open(later if session.cluster.is_leader else os.devnull, "wb") as groups,
     ):
-        left_out = [*corpus.kept_out, *groups_of(corpus.held_out).tolist()]
+        left_out = [*corpus.kept_out, *corpus.held_out_groups]
         parts = corpus.store, corpus.stream, written.paused, data.encoder
         stream = GrowingStream(*parts, left_out, seed, scratch, groups)
         if not written.paused.results:
@@ -69,8 +73,10 @@ def _announced(data: TrainingData) -> TrainingData:
     packs = data.corpus.stream
     log.info(
         f"packs: {packs.per_epoch:,} of {packs.size} tokens, {packs.fill:.1%} full; "
-        f"{len(data.prompts)} prompts to evaluate on"
+        f"evaluating on {described(len(data.prompts), data.later_turns)}"
     )
+    if cut := int((packs.lengths == packs.size).sum()) * (data.encoder.max_length > packs.size):
+        log.warning("%d chats were cut at data.pack_tokens=%d", cut, packs.size)
     if not data.prompts:
         log.warning("with no prompts to evaluate on, the export is the last drafter, not the best")
     return data
@@ -101,18 +107,21 @@ def _tokenize(
     pack_tokens, fit = job.info.lengths(asked).pack_tokens, job.decisions.fit
     most_prompts = fit.eval_prompts if fit else None
     given, seed = request.eval_data, job.config.train.seed
-    prompts = (
-        read_prompts(given, encoder, prompts_to_take(asked, store, most_prompts)) if given else []
-    )
-    kept_out = resumed.kept_out if resumed else groups_of(prompts).tolist()
-    corpus = Corpus(store, asked, pack_tokens, seed, held_out, most_prompts, kept_out)
+    count = prompts_to_take(asked, store, most_prompts)
+    turns = read_turns(given, count, encoder.first_prompt, not store.is_current) if given else []
+    groups = [groups_of_turn(turn, encoder) for turn in turns]
+    kept_out = resumed.kept_out if resumed else sorted(set[int]().union(*groups))
+    corpus = Corpus(store, asked, pack_tokens, seed, held_out, most_prompts, kept_out, job.reach)
     if written.paused:  # later chats may open with any of them
         corpus.kept_out = kept_out
     if same and store.rules > (same.data_rules or store.rules):
         _check_rebuilt(job, same, digest(corpus.held_out, asked.eval_tokens))
-    later = later_groups(folder.tokens) if resumed else []
-    prompts = _unseen(prompts, corpus, later) if given else corpus.held_out
-    return TrainingData(encoder, corpus, corpus.stream, prompts, digest(prompts, asked.eval_tokens))
+    prompts, later_turns = corpus.held_out, corpus.later_turns
+    if given:
+        turns = _unseen(turns, groups, corpus, later_groups(folder.tokens) if resumed else [])
+        prompts, later_turns = [x.prompt for x in turns], sum(x.is_later for x in turns)
+    evaluation = digest(prompts, asked.eval_tokens)
+    return TrainingData(encoder, corpus, corpus.stream, prompts, later_turns, evaluation)
 
 
 def tokenizing(
@@ -141,12 +150,15 @@ def tokenizing(
     )
 
 
-def _unseen(prompts: list[list[int]], corpus: Corpus, later: list[int]) -> list[list[int]]:
+def _unseen(
+    turns: list[Turn[list[int]]], groups: list[set[int]], corpus: Corpus, later: list[int]
+) -> list[Turn[list[int]]]:
     """Only a run that has begun with other prompts can have trained on these."""
-    if corpus.kept_out:
-        log.info(f"data: chats with {len(corpus.kept_out)} prompts of data.eval_path are left out")
-    unseen = corpus.unseen(prompts, later)
-    if seen := len(prompts) - len(unseen):
+    if found := np.isin(np.array(corpus.kept_out, np.uint64), corpus.store.groups).sum():
+        log.info(f"data: chats with {found} prompts of data.eval_path are left out")
+    trained = corpus.trained_groups().union(later) if turns else set()
+    unseen = [turn for turn, own in zip(turns, groups, strict=True) if not own & trained]
+    if seen := len(turns) - len(unseen):
         log.warning(f"{seen} prompts of data.eval_path have been trained on, and are not evaluated")
     return unseen
 
