@@ -15,4 +15,5 @@ optim:
   warmup: 0.04
   clip: 1.0
 train:
+  follow_budget: false
   epochs: 6

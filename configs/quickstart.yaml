@@ -19,6 +19,7 @@ optim:
   name: adamw # on a CPU, Muon would cost several times as much as so small a step
   lr: 1e-3
 train:
+  follow_budget: false
   steps: 1000
   anchors: 24
   packs_per_step: 1

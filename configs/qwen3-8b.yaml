@@ -12,6 +12,7 @@ data:
   max_length: 3072
   pack_tokens: 4096
   thinking: false
+  reuse: 1
 drafter:
   layers: 5
   block_size: 16
@@ -29,5 +30,6 @@ optim:
   warmup: 0.04
   clip: 1.0
 train:
+  follow_budget: false
   epochs: 6
   anchors: 2048

@@ -5,6 +5,7 @@
 target:
   model: Qwen/Qwen3.6-27B
 data:
+  reuse: 1
   pack_tokens: 4096
 drafter:
   block_size: 16
@@ -27,5 +28,6 @@ optim:
   warmup: 0.04
   clip: 1.0
 train:
+  follow_budget: false
   epochs: 6
   anchors: 512

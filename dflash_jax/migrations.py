@@ -50,7 +50,8 @@ def run_config(flat: Record, path: Path) -> Record:
     penalties = {"repetition": 1, "presence": 0, "frequency": 0}
     unpenalized = {f"serving.{kind}_penalty": value for kind, value in penalties.items()}
     as_0_3_sampled = {"serving.temperature": 0} | unfiltered | unpenalized
-    return as_0_2_ran | as_0_3_sampled | {"data.reuse": 1} | without_secrets(flat, path)
+    as_0_3_ran = {"data.reuse": 1, "train.follow_budget": "false"} | as_0_3_sampled
+    return as_0_2_ran | as_0_3_ran | without_secrets(flat, path)
 
 
 def without_secrets(flat: Record, path: Path) -> Record:

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from dflash_jax.config.schema import Config
 from dflash_jax.data.sources import Dataset
-from dflash_jax.generation.job import GeneratedChats, answering, finish
-from dflash_jax.generation.prompts import prompting
-from dflash_jax.run.writing import load_for_writing, writer_for
+from dflash_jax.generation.job import GeneratedChats, finish
+from dflash_jax.run.writing import job_of, load_for_writing, writer_for
 from dflash_jax.target.info import target_of
 from dflash_jax.target.isolation import torch_defaults
 from dflash_jax.target.weights import download
@@ -18,4 +17,4 @@ def generate_with_target(config: Config, data: Dataset | None, path: Path) -> Ge
     if not config.answering_servers:
         download(*info.stored_as)
     writer = writer_for(config, info, info.longest_document, lambda: load_for_writing(config, info))
-    return finish(answering(config, data, path) if data else prompting(config, path), writer)
+    return finish(job_of(config, info, data, path), writer)

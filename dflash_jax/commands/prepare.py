@@ -9,7 +9,7 @@ from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.prepare import open_store
 from dflash_jax.data.store import TokenStore
 from dflash_jax.run.request import RunRequest
-from dflash_jax.run.stages.settle import with_lengths
+from dflash_jax.run.stages.settle import sample_of, with_lengths
 from dflash_jax.run.stages.tokens import tokenizing
 from dflash_jax.target.info import target_of
 
@@ -44,7 +44,7 @@ class PreparedData:
 def prepare(request: RunRequest, show: int) -> PreparedData:
     info, folder = target_of(request.config.target), request.folder
     if not folder.has_checkpoint():
-        request = with_lengths(request, info, None, None)
+        request = with_lengths(request, sample_of(request, info), info)
     config = request.config
     trained = folder.has_checkpoint() and folder.tokens.exists()
     trained_on = TokenStore(folder.tokens).fingerprint if trained else None

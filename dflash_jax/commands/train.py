@@ -68,4 +68,5 @@ def train(
         )
         batches = batches_of(run, start.step)
         trained = Trainer(scheduled, start, programs, batches, outputs, session).train()
-        return session.supervised(lambda: conclude(trained, start, validation, outputs, session))
+        ended = job, data, trained, start, validation, outputs, session
+        return session.supervised(lambda: conclude(*ended))

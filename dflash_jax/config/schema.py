@@ -140,7 +140,7 @@ class DrafterConfig(_Section, frozen=True):
     )
     layers: Unset[Annotated[int, Number(1, 64)]] = _key(None, "Depth. Default: 5.", fixed=True)
     block_size: Unset[Annotated[int, Number(2, 256)]] = _key(
-        None, "Slots in a block, the anchor's included. Default: 16; 7 for dspark.", fixed=True
+        None, "Slots in a block, with the anchor. Default: 8 or 16; 7 for dspark.", fixed=True
     )
     target_layers: Unset[Items[Annotated[int, Number()]]] = _key(
         None, "Zero-based target layers to read. Default: one per drafter layer.", fixed=True
@@ -148,21 +148,25 @@ class DrafterConfig(_Section, frozen=True):
     layer_types: Unset[Items[Choice[Literal["full", "sliding"]]]] = _key(
         None, "Each layer's attention. Default: sliding with a window, else full.", fixed=True
     )
-    window: Unset[Count] = _key(None, "Tokens that a sliding layer sees.", fixed=True)
+    window: Unset[Count] = _key(
+        None, "Tokens that a sliding layer sees. Default: from the target.", fixed=True
+    )
     causal: Unset[Switch] = _key(
         None, "Hide a block's later slots. Default: in sliding layers only.", fixed=True
     )
     mask_token_id: Unset[Annotated[int, Number()]] = _key(
         None, "Fills undrafted slots. Default: a spare row or unused special token.", fixed=True
     )
-    heads: Unset[Count] = _key(None, "Query heads. Default: from the target.", fixed=True)
+    heads: Unset[Count] = _key(None, "Query heads. Default: by target and budget.", fixed=True)
     kv_heads: Unset[Count] = _key(
-        None, "Key and value heads. Default: from the target.", fixed=True
+        None, "Key and value heads. Default: by target and budget.", fixed=True
     )
     head_dim: Unset[Annotated[int, Number(2)]] = _key(
         None, "Head size. Default: from the target.", fixed=True
     )
-    intermediate_size: Unset[Count] = _key(None, "MLP width. Default: from the target.", fixed=True)
+    intermediate_size: Unset[Count] = _key(
+        None, "MLP width. Default: by target and budget.", fixed=True
+    )
     rope_theta: Unset[Positive] = _key(None, "RoPE base. Default: from the target.", fixed=True)
     vocabulary: Unset[Annotated[int, Number(2)]] = _key(
         None,
@@ -203,7 +207,7 @@ class OptimConfig(_Section, frozen=True):
     )
     warmup: Share = _key(0.04, "Share of the steps over which the rate rises.")
     weight_decay: Annotated[float, Number(0)] = _key(
-        0.0, "Decoupled weight decay, on matrices only."
+        0.0, "Decoupled weight decay, on matrices only. Default: 0.1 to 0.5, by the budget."
     )
     clip: Annotated[float, Number(0)] = _key(1.0, "Largest gradient norm; 0 turns clipping off.")
 
@@ -211,6 +215,9 @@ class OptimConfig(_Section, frozen=True):
 class TrainConfig(_Section, frozen=True):
     best: Switch = _key(
         False, "Settings that are not given are the best that we know for the target.", fixed=True
+    )
+    follow_budget: Switch = _key(
+        True, "Size, block, step and decay suit the data and the time, with a window.", fixed=True
     )
     steps: Unset[Index] = _key(None, "Optimizer steps. Default: enough for the epochs.")
     epochs: Unset[Annotated[float, Number(above=0, most=1e6)]] = _key(
@@ -220,16 +227,16 @@ class TrainConfig(_Section, frozen=True):
         None, "The clock time of the whole command. Steps or epochs beside it are the most."
     )
     writing_share: Annotated[float, Number(0.01, 0.9)] = _key(
-        0.33, "Share of train.minutes in which the target writes, if it has to."
+        0.5, "Share of train.minutes in which the target writes, if it has to."
     )
     anchors: Unset[Annotated[int, Number(1, 2**20)]] = _key(
         None,
-        "Blocks drafted in each pack. Default: an eighth of it or 512, if answers need them.",
+        "Blocks drafted in each pack. Default: by its size, its answers and the block.",
         fixed=True,
     )
     packs_per_step: Unset[Count] = _key(
         None,
-        "Packs in a step, over all devices. Default: one per device, or enough to pay for Muon.",
+        "Packs in a step, over all devices. Default: one per device; more for Muon in a long run.",
         fixed=True,
     )
     gpus: Unset[Items[Index]] = _key(

@@ -41,6 +41,7 @@ class Question(NamedTuple):
     attempt: int = 0
     may_cut_loop: bool = False  # an answer that loops would be dropped, so it need not be finished
     logged_calls: Sequence[Any] = ()  # those of the answer that is being replaced
+    temperature: float | None = None  # of an answer, if not the run's
 
     def seed(self, of_run: int) -> int:
         again = [self.attempt] * bool(self.attempt)
@@ -61,6 +62,7 @@ class Writer(Protocol):
         """A result for each chat that it has begun, in any order.
 
         Args:
+            chats: is asked again after each result, even if it had no more.
             known_good: a history that an earlier call has answered.
             deadline: when to wind up.
         """

@@ -1,11 +1,14 @@
 """Chats without any data: the target writes the prompts as well as the answers."""
 
 import contextlib
+import dataclasses
+import functools
 import itertools
+import json
 import math
 import random
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from dflash_jax.data.chats import Chat
 from dflash_jax.data.messages import Message
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.tally import Skipped
+from dflash_jax.data.templates.turns import Template
 from dflash_jax.errors import UserError
 from dflash_jax.files import digest
 from dflash_jax.generation.chats import (
@@ -30,7 +34,7 @@ from dflash_jax.generation.deadline import Deadline
 from dflash_jax.generation.job import GeneratedChats, Job
 from dflash_jax.generation.journal import Journal, open_journal
 from dflash_jax.generation.loops import loops
-from dflash_jax.generation.openings import Openings
+from dflash_jax.generation.openings import Opening, Openings
 from dflash_jax.logs import log
 
 _ATTEMPTS = 30  # at one row
@@ -40,10 +44,10 @@ _DROPPED |= {"empty_answer", "looping_answer"}
 
 
 @contextlib.contextmanager
-def prompting(config: Config, path: Path) -> Iterator[Job]:
+def prompting(config: Config, template: Template, path: Path) -> Iterator[Job]:
     """The job of writing `generate.rows` chats, or any number."""
     with open_journal(path, config) as journal:
-        job = _PromptWriter(config, journal)
+        job = _PromptWriter(config, template, journal)
         try:
             yield job
         finally:
@@ -51,17 +55,29 @@ def prompting(config: Config, path: Path) -> Iterator[Job]:
             journal.state.model_copy(update=job.numbering()).write(path)
 
 
+@dataclasses.dataclass
+class _AsTheyAreReady(Iterator[ChatInProgress]):
+    """It may have more after it has stopped, once a row that others draw on has ended."""
+
+    take: Callable[[], ChatInProgress]
+
+    def __next__(self) -> ChatInProgress:
+        return self.take()
+
+
 class _PromptWriter:
-    def __init__(self, config: Config, journal: Journal) -> None:
+    def __init__(self, config: Config, template: Template, journal: Journal) -> None:
         self._config, self.journal = config, journal
         self.total = config.generate.rows or math.inf
-        self._openings = Openings(config.generate.topics, config.train.seed)
+        self._openings = Openings(config.generate.topics, config.train.seed, template)
         system = config.generate.system
         self._start = Chat([{"role": "system", "content": system}] if system else [])
         self.dropped, self.failed = Skipped(), Skipped()
         self._prompts = set[str]()  # a hash of the essence of each so far
         self._categories: dict[int, str] = {}  # of the rows under way
         self._done = set[int]()
+        self._open: dict[int, list[int]] = {}  # rows that have not ended, each with its sources
+        self._waiting: list[int] = []  # those of them whose sources have not either
         for number, chat in journal.claim_all():
             self._done.add(number)
             self._prompts |= {_name(m["content"]) for m in chat.messages if m["role"] == "user"}
@@ -88,9 +104,13 @@ class _PromptWriter:
             log.info(f"resuming: {done:,} chats are written")
         if done >= self.total:
             return
-        with contextlib.closing(
-            writer.run(self._chats(self.total - done), None, deadline)
-        ) as results:
+        numbers = itertools.chain(sorted(self._unfinished), itertools.count(self._begun + 1))
+        missing: Iterator[int] = (number for number in numbers if number not in self._done)
+        missing = itertools.islice(
+            missing, None if math.isinf(self.total) else int(self.total - done)
+        )
+        chats = _AsTheyAreReady(functools.partial(self._next_chat, missing))
+        with contextlib.closing(writer.run(chats, None, deadline)) as results:
             for result in results:
                 self._keep(result)
                 yield result
@@ -107,17 +127,20 @@ class _PromptWriter:
         log.info(f"wrote {rows:,} model-written chats to {path}")
         return GeneratedChats(path, rows, self.failed.counts.total())
 
-    def _chats(self, count: float) -> Iterator[ChatInProgress]:
-        numbers = itertools.chain(sorted(self._unfinished), itertools.count(self._begun + 1))
-        missing = (number for number in numbers if number not in self._done)
-        for begun, number in enumerate(missing):
-            if begun >= count or self.has_failed:
-                return
-            yield self._write_chat(number)
+    def _next_chat(self, numbers: Iterator[int]) -> ChatInProgress:
+        while not self.has_failed:
+            ready = (n for n in self._waiting if self._open.keys().isdisjoint(self._open[n]))
+            if number := next(ready, None):
+                self._waiting.remove(number)
+                return self._write_chat(number)
+            self._waiting.append(number := next(numbers))
+            self._open[number] = self._openings.sources(number)
+        raise StopIteration
 
     def _keep(self, result: Result) -> None:
         task, chat, problem = result
         category = self._categories.pop(task.number)
+        del self._open[task.number]
         if chat:
             labels = {"source": "model-written", "model": self._config.target.model}
             self.journal.add(task.number, chat, labels | {"category": category})
@@ -127,28 +150,59 @@ class _PromptWriter:
 
     def _write_chat(self, number: int) -> ChatInProgress:
         """A first turn that is dropped is tried again. A later one ends the chat."""
-        task, chat, problem = Task(number, f"chat {number}", self._start), self._start, None
+        task, problem, seed = (
+            Task(number, f"chat {number}", self._start),
+            None,
+            self._config.train.seed,
+        )
+        sources = self._open[number]
+        passages = [_first_answer(x) for x in map(self.journal.written, sources) if x]
         for attempt in range(_ATTEMPTS):
-            dice = random.Random(digest(self._config.train.seed, number, attempt))
-            self._categories[number], opening = self._openings.draw(number, attempt, dice)
-            for words in [opening, *[""] * dice.choice(_FOLLOW_UPS)]:
-                prompt = yield Question(number, chat, words, attempt)
-                if problem := self._fault_of_prompt(prompt, words):
-                    break
-                asked = _with(chat, prompt)
-                answer = yield Question(number, asked, None, attempt, may_cut_loop=True)
-                if problem := _fault_of_answer(answer):
-                    break
-                chat = _with(asked, answer)
-                if chat.messages[-1]["finish_reason"] == "length":
+            dice = random.Random(digest(seed, number, attempt))
+            opening = self._openings.draw(number, attempt, dice, list(filter(None, passages)))
+            self._categories[number] = opening.category
+            chat = start = opening.start._replace(
+                messages=self._start.messages or opening.start.messages
+            )
+            for turn in range(1 + dice.choice(_FOLLOW_UPS)):
+                asking = Opening(opening.category, "") if turn else opening
+                longer, problem = yield from self._exchange(
+                    Question(number, chat, attempt=attempt), asking, passages
+                )
+                if problem or (chat := longer).messages[-1]["finish_reason"] == "length":
                     break
             if is_dropped := (reason := problem.reason if problem else "") in _DROPPED:
                 self.dropped.counts[reason] += 1
-            if chat is not self._start:
-                return Result(task, chat)
+            if chat is not start:
+                # A passage is held out with the rows that copy from it.
+                has_group = sources or self._openings.is_source(number)
+                group = int(digest(seed, [*sources, number][0])[:16], 16) if has_group else None
+                return Result(task, chat._replace(group=group))
             if not is_dropped:
                 break
         return Result(task, None, problem)
+
+    def _exchange(
+        self, question: Question, opening: Opening, passages: list[str]
+    ) -> Generator[Question, Reply, tuple[Chat, BadRow | None]]:
+        """The chat with a further prompt and its answer, or else a problem."""
+        chat = question.history
+        prompt: Reply = {"role": "user", "content": opening.words}
+        if not opening.is_whole:
+            prompt = yield question._replace(opening=opening.words)
+        if problem := self._fault_of_prompt(prompt, "" if opening.is_whole else opening.words):
+            return chat, problem
+        question = question._replace(may_cut_loop=True, temperature=opening.temperature)
+        answer = yield question._replace(history=(chat := _with(chat, prompt)))
+        if problem := _fault_of_answer(answer):
+            return chat, problem
+        chat = _with(chat, answer)
+        if calls := chat.messages[-1].get("tool_calls"):
+            results = [_result(call, passages) for call in calls]
+            told = chat._replace(messages=[*chat.messages, *results])
+            answer = yield question._replace(history=told)
+            chat = chat if _fault_of_answer(answer) else _with(told, answer)
+        return chat, None
 
     def _fault_of_prompt(self, prompt: Reply, opening: str) -> BadRow | None:
         if isinstance(prompt, BadRow):
@@ -171,6 +225,15 @@ def _fault_of_answer(answer: Reply) -> BadRow | None:
     if loops(text, is_cut=answer["finish_reason"] == "length"):
         return BadRow("looping_answer", "the target's answer repeats itself")
     return emptiness(answer)
+
+
+def _first_answer(chat: Chat) -> str:
+    return chat.messages[len(chat.opening().messages)]["content"].strip()
+
+
+def _result(call: dict[str, Any], passages: list[str]) -> Message:
+    found = json.dumps({"results": [{"text": text} for text in passages[:1]]}, ensure_ascii=False)
+    return {"role": "tool", "tool_call_id": call.get("id"), "content": found}
 
 
 def _with(chat: Chat, message: Message | BadRow) -> Chat:

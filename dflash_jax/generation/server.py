@@ -151,6 +151,8 @@ class Servers:
         asked = _VERBATIM | {"seed": question.seed(self._seed), **over}
         if question.opening is not None:
             return self._by_text(question, endpoint, asked)
+        if question.temperature:
+            asked |= Sampler(question.temperature).fields()
         ask = self._by_text if self._has_own_template else self._by_chat
         message, self._known_good = ask(question, endpoint, asked), question.history
         return message

@@ -32,7 +32,8 @@ class Completions:
             return Completion(prompt, turns.limit, turns.stops, Sampler(turns.temperature))
         prompt = self.encoder.prompt(question.history)
         limit = min(self._asked.max_new_tokens, self.encoder.max_length - len(prompt))
-        return Completion(prompt, limit, self._stops, self.sampler)
+        sampler = Sampler(question.temperature) if question.temperature else self.sampler
+        return Completion(prompt, limit, self._stops, sampler)
 
     def from_tokens(self, question: Question, prompt: list[int], tokens: list[int]) -> Message:
         """`tokens` end with the stop token, if there was one."""

@@ -32,7 +32,7 @@ class UserTurns:
         self.stops = frozenset({*encoder.stop_tokens, *special, *markers})
 
     def prompt(self, history: Chat, opening: str) -> list[int]:
-        if any(message["role"] != "system" for message in history.messages):
+        if history.tools or any(message["role"] != "system" for message in history.messages):
             header, _ = self._around(history)
         else:
             header, _ = self._around_first(*(message["content"] for message in history.messages))
@@ -53,7 +53,7 @@ class UserTurns:
             text = whole[0]
         return {"role": "user", "content": text.strip()}
 
-    @functools.lru_cache(maxsize=2)  # noqa: B019
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def _around_first(self, *system: str) -> tuple[str, str]:
         return self._around(Chat([{"role": "system", "content": text} for text in system]))
 

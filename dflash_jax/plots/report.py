@@ -27,6 +27,7 @@ class Evaluated(NamedTuple):
     prompts: str  # in words
     cut_share: float
     caveats: Sequence[str]
+    forecast: Sequence[str]
     sample: Sample | None
     kinds: Sequence[OfKind]  # in the last evaluation
     beside_the_start: Sequence[tuple[str, float, float]]

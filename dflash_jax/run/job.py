@@ -15,7 +15,7 @@ from dflash_jax.target.info import TargetInfo
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    request: RunRequest  # with the settings that `best` and the time limit have added
+    request: RunRequest  # with the settings that suit the target, the data and the time
     info: TargetInfo
     existing: DrafterSpec | None  # the drafter of the run's checkpoints, or of `warm_start`
     warm_start: Stored | None  # drafter.init_from, until the run has a checkpoint

@@ -15,7 +15,7 @@ class Outputs:
     checkpointer: Checkpointer
     metrics: MetricsLog | None  # only the first host has one
     store_settings: Callable[[ResolvedRun], None]
-    report: Callable[[ResolvedRun], None]  # in the background
+    report: Callable[[ResolvedRun, Sequence[str]], None]  # in the background
     caveats: Sequence[str]  # that go with the acceptance length
 
     def wait(self, session: Session) -> None:

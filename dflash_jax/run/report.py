@@ -32,6 +32,7 @@ def write_report(
     best: Best | None,
     gains: Sequence[Gain],
     caveats: Sequence[str],
+    forecast: Sequence[str],
 ) -> None:
     from dflash_jax.plots.report import Evaluated, report_page  # matplotlib would slow the start
 
@@ -47,6 +48,7 @@ def write_report(
             prompts=described(held_out.prompts, held_out.later_turns),
             cut_share=held_out.cut_share,
             caveats=caveats,
+            forecast=forecast,
             sample=sample,
             kinds=by_kind(encoder, replay.prompts, replay.answers, rounds),
             beside_the_start=beside_the_start(start, best),

@@ -12,13 +12,12 @@ from dflash_jax.generation import job as generation
 from dflash_jax.generation.capture import Capture
 from dflash_jax.generation.chats import Result
 from dflash_jax.generation.deadline import Deadline
-from dflash_jax.generation.prompts import prompting
 from dflash_jax.logs import log
 from dflash_jax.planning.feature_cache import DECODER_SHARE, LEAST_WINDOW, packs_within
 from dflash_jax.run.job import Job
 from dflash_jax.run.session import Session
 from dflash_jax.run.spare import memory_for_features, spare_on_gpus
-from dflash_jax.run.writing import Replicas, load_for_writing, writer_for
+from dflash_jax.run.writing import Replicas, job_of, load_for_writing, writer_for
 from dflash_jax.settings.resolve import resolve
 from dflash_jax.target.isolation import release_memory
 from dflash_jax.target.load import DTYPES, Target, dtype_for
@@ -104,11 +103,7 @@ def open_writing(
 ) -> tuple[generation.Job, PausedWriting]:
     """Nothing is written before the first chat is asked for."""
     config, path, given = job.config, job.folder.chats, job.request.prompts
-    writing = stack.enter_context(
-        generation.answering(config, given, path, shuffled=True)
-        if given
-        else prompting(config, path)
-    )
+    writing = stack.enter_context(job_of(config, job.info, given, path, shuffled=True))
     writing.journal.keeps_order = bool(job.decisions.head_bytes)
 
     def conclude() -> None:

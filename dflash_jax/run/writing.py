@@ -1,11 +1,16 @@
 """Having the target write chats, for `generate` and for a run alike."""
 
+import contextlib
 from collections.abc import Callable
+from pathlib import Path
 
 from dflash_jax.config.schema import Config
+from dflash_jax.data.sources import Dataset
 from dflash_jax.generation.capture import Capture
 from dflash_jax.generation.chats import Writer
 from dflash_jax.generation.in_process import InProcess
+from dflash_jax.generation.job import Job, answering
+from dflash_jax.generation.prompts import prompting
 from dflash_jax.generation.server import Servers
 from dflash_jax.generation.tokens import Completions
 from dflash_jax.logs import log
@@ -21,6 +26,15 @@ def load_for_writing(config: Config, info: TargetInfo) -> Replicas:
     log.info("target: on %s", f"GPUs {replicas}" if replicas[0] else "the CPU")
     dtype = dtype_for(config.target, bool(replicas[0]))
     return {tuple(gpus): Target.load(info, gpus, dtype) for gpus in replicas}
+
+
+def job_of(
+    config: Config, info: TargetInfo, prompts: Dataset | None, path: Path, shuffled: bool = False
+) -> contextlib.AbstractContextManager[Job]:
+    """Without `prompts` the target writes its own."""
+    if prompts:
+        return answering(config, prompts, path, shuffled)
+    return prompting(config, info.encoder(config.data, info.longest_document, True).template, path)
 
 
 def writer_for(

@@ -1,4 +1,4 @@
-"""What `train.best` stands for on a given target. docs/recipes.md has the reasons."""
+"""What `train.best` stands for, and the default's window. docs/recipes.md has the reasons."""
 
 import math
 
@@ -6,23 +6,24 @@ from dflash_jax.config.keys import Settings
 from dflash_jax.drafter.variants.dflash2 import DFlash2
 from dflash_jax.target.info import TargetInfo
 
-_LARGE = 2048  # hidden size
-
 
 def best_settings(given: Settings, info: TargetInfo) -> Settings:
     """The settings to add. A resumed run is given every key, so no later release changes it."""
-    if not given.get("train.best"):
-        return {}
-    hidden = info.config.hidden_size
+    hidden, is_best = info.config.hidden_size, given.get("train.best")
+    has_window = is_best or given.get("train.follow_budget", True)
     found: Settings = {}
     # Each group yields to the keys before it, which it might contradict.
-    groups: list[tuple[tuple[str, ...], Settings]] = [
-        (("drafter.init_from", "drafter.vocabulary"), _kind(hidden)),
-        (("drafter.init_from", "drafter.layer_types", "drafter.window"), _window(hidden)),
-        (("drafter.init_from", "loss.labels"), _loss(given)),
-        (("drafter.init_from",), _against_overfitting(hidden)),
-        ((), {"loss.vocabulary": "sampled"}),
-    ]
+    groups: list[tuple[tuple[str, ...], Settings]] = []
+    if has_window:
+        groups += [
+            (("drafter.init_from", "drafter.layer_types", "drafter.window"), _window(hidden))
+        ]
+    if is_best:
+        groups += [
+            (("drafter.init_from", "drafter.vocabulary"), _kind(hidden)),
+            (("drafter.init_from", "loss.labels"), _loss(given)),
+            ((), {"loss.vocabulary": "sampled"}),
+        ]
     for stronger, group in groups:
         if not any(key in given for key in stronger):
             found |= group
@@ -46,13 +47,3 @@ def _window(hidden: int) -> Settings:
 def _loss(given: Settings) -> Settings:
     """DSpark's own loss already reads the teacher."""
     return {} if given.get("drafter.kind") == "dspark" else {"loss.terms": {"kl": 1.0}}
-
-
-def _against_overfitting(hidden: int) -> Settings:
-    """By the clock, a small target's chats are trained on many times, a large one's about thrice.
-
-    The decay for large targets is speculators'.
-    """
-    if hidden >= _LARGE:
-        return {"optim.weight_decay": 0.1}
-    return {"optim.weight_decay": 0.2, "train.writing_share": 0.4}

@@ -35,6 +35,7 @@ EPOCHS = 6
 _ROWS = 128  # a product is fastest with a multiple of this
 _OPTIMIZER_SHARE = 0.125  # of the packs' arithmetic
 _TOKENS_PER_ANCHOR, _LEAST_ANCHORS, _ANCHOR_MULTIPLE = 8, 512, 64
+_ENOUGH_STEPS = 5000
 _MOST_PACKS = 16  # to pay for the optimizer
 
 
@@ -129,7 +130,8 @@ def resolve(
     if not config.train.anchors:  # a long prompt needs none
         wanted = counts.answer_tokens + -counts.answer_tokens % _ANCHOR_MULTIPLE
         outline = dataclasses.replace(outline, anchors=min(outline.anchors, wanted))
-    packs = config.train.packs_per_step or default_packs(outline, hardware.devices)
+    most = _packs_for_enough_steps(config.train, counts.packs_per_epoch)
+    packs = config.train.packs_per_step or default_packs(outline, hardware.devices, most)
     spec = existing or _with_tokens_from_data(outline.spec, config, target, counts)
     scored = spec.vocabulary
     if config.loss.vocabulary == "seen" and not scored.tokens:
@@ -206,7 +208,7 @@ def outline_step(
         spec,
         packs=1,
         tokens=pack_tokens,
-        anchors=config.train.anchors or max(pack_tokens // _TOKENS_PER_ANCHOR, _LEAST_ANCHORS),
+        anchors=config.train.anchors or _default_anchors(config.train, pack_tokens, spec),
         objective=_objective(config.loss, spec, target),
         precision=config.train.precision or usual,
         remat=config.train.remat,
@@ -251,10 +253,24 @@ def _peak_rate(asked: OptimConfig, spec: DrafterSpec) -> float:
     return asked.lr or asked.lr_factor * usual
 
 
-def default_packs(plan: StepPlan, devices: int) -> int:
+def _default_anchors(train: TrainConfig, pack_tokens: int, spec: DrafterSpec) -> int:
+    """Blocks half as long are twice as many, for a step of the same size."""
+    is_short = train.follow_budget and spec.block_size <= 8
+    return max(pack_tokens // _TOKENS_PER_ANCHOR * (2 if is_short else 1), _LEAST_ANCHORS)
+
+
+def _packs_for_enough_steps(train: TrainConfig, packs_per_epoch: int) -> float:
+    """A short run gains more from further steps than it loses to the optimizer's time."""
+    if not train.follow_budget or train.steps is not None:
+        return _MOST_PACKS
+    epochs = train.epochs or (EPOCHS / 2 if train.minutes else EPOCHS)
+    return min(epochs * packs_per_epoch // _ENOUGH_STEPS, _MOST_PACKS)
+
+
+def default_packs(plan: StepPlan, devices: int, most: float = _MOST_PACKS) -> int:
     """A multiple of `devices`. Muon costs as much for one pack as for many, so it gets more."""
     pack = pack_flops(plan, plan.tokens, np.arange(plan.tokens))
-    wanted = min(optimizer_flops(plan) / (_OPTIMIZER_SHARE * pack), _MOST_PACKS)
+    wanted = min(optimizer_flops(plan) / (_OPTIMIZER_SHARE * pack), most)
     return devices * max(1, math.ceil(wanted / devices))
 
 

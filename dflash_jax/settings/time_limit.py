@@ -16,7 +16,6 @@ from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.errors import UserError
 from dflash_jax.planning import job
 from dflash_jax.planning.timing import target_seconds
-from dflash_jax.settings.best import best_settings
 from dflash_jax.settings.estimator import Estimator, Machine
 from dflash_jax.settings.fit import Fit
 from dflash_jax.target.info import TargetInfo
@@ -51,6 +50,7 @@ class Costs(NamedTuple):
 
 def fit_to_clock(
     asked: Settings,
+    chosen: Settings,
     info: TargetInfo,
     machine: Machine,
     existing: DrafterSpec | None,
@@ -59,10 +59,11 @@ def fit_to_clock(
 ) -> Fit:
     """The settings that suit `train.minutes` on this machine, where the user has set none.
 
-    `data` is what was given: prompts if the target `writes`, and otherwise chats.
+    They replace those that are `chosen` for the target and the budget. `data` is what was given:
+    prompts if the target `writes`, and otherwise chats.
     """
     settings = {} if machine.gpu.capability else _for_a_cpu(asked)
-    config = build(asked | settings | best_settings(asked | settings, info))
+    config = build(asked | chosen | settings)
     costs, limit = costs_of(Estimator(config, info, machine, existing)), 60 * _minutes(config)
     writing = config.train.writing_share * writes
     _check_enough(config, costs, writing)

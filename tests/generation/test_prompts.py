@@ -3,6 +3,7 @@
 import collections
 import inspect
 import random
+import shutil
 
 import pytest
 import transformers
@@ -12,6 +13,7 @@ from dflash_jax.data.chats import Chat
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.generation import loops as loops_module
 from dflash_jax.generation.loops import loops
+from dflash_jax.generation.openings import Opening
 from dflash_jax.generation.user_turns import UserTurns
 from tests.command_line import invoke, refusal
 from tests.mock_server import written
@@ -50,16 +52,69 @@ def test_in_process_the_chats_are_its_own_and_more_rows_extend_them(talker, tmp_
 
 
 def test_they_cover_every_category_with_some_follow_ups_and_no_repeats(tiny, server, tmp_path):
-    server.answers = lambda body: "Yes."
+    server.answers = lambda body: f"{body['seed']}, yes."
     rows, _ = generate_prompts(tiny / "model", tmp_path / "out.jsonl", 100, "--server", server.url)
     categories = collections.Counter(row["category"] for row in rows)
-    assert categories.keys() == {"chat", "code", "maths", "languages"}
+    assert categories.keys() == {
+        "chat",
+        "code",
+        "maths",
+        "languages",
+        "documents",
+        "passages",
+        "edits",
+    }
     assert len(rows) == 100 < len(prompts(rows)) == len(set(prompts(rows))) < 140
     sent = [body for body in server.bodies if "prompt" in body]
     texts = [make_tokenizer().decode(body["prompt"]) for body in sent]
-    assert all(text.startswith("<|start|>u\n") for text in texts)
-    assert any(text.endswith("Yes.<|end|>\n<|start|>u\n") for text in texts)
+    assert {text[:11] for text in texts} == {"<|start|>u\n", "<|start|>s\n"}
+    assert any(text.endswith("yes.<|end|>\n<|start|>u\n") for text in texts)
     assert sent[0]["stop_token_ids"] == [0, 1, 2] and sent[0]["temperature"] == 1
+
+
+def test_long_prompts_hold_earlier_sampled_answers_whatever_the_order(tiny, server, tmp_path):
+    server.answers = lambda body: f"Text {body['seed']} at {body['temperature']}."
+    given = "--server", server.url
+    rows, _ = generate_prompts(tiny / "model", tmp_path / "a.jsonl", 90, *given)
+    generate_prompts(tiny / "model", tmp_path / "b.jsonl", 40, *given, "generate.concurrency=2")
+    assert generate_prompts(tiny / "model", tmp_path / "b.jsonl", 90, *given)[0] == rows
+    documents = {
+        next(m["content"] for m in row["messages"] if m["role"] == "assistant"): row
+        for row in rows
+        if row["category"] == "documents"
+    }
+    drawing = [row for row in rows if row["category"] == "passages"]
+    assert len(drawing) > 10 and all(text.endswith("at 0.9.") for text in documents)
+    for row in drawing:
+        sources = [own for text, own in documents.items() if text in prompts([row])[0]]
+        assert row["held_out_group"] in [source["held_out_group"] for source in sources]
+        assert row["messages"][-1]["content"].endswith("at 0.0.")
+
+
+def test_where_the_template_has_tools_a_call_gets_a_result_and_an_answer(tiny, server, tmp_path):
+    class Calling(dict):
+        def get(self, said, default):
+            call = {"id": "c", "function": {"name": "search", "arguments": "{}"}}
+            return (
+                {"tool_calls": [call]}
+                if said.startswith(("Look", "Search", "Find o")) and "/" not in said
+                else {}
+            )
+
+    server.answers, server.odd = lambda body: f"Text {body['seed']}.", Calling()
+    shutil.copytree(tiny / "model", model := tmp_path / "model")
+    (model / "chat_template.jinja").write_text(trl.chat_template_utils.qwen3_chat_template)
+    rows, _ = generate_prompts(model, tmp_path / "out.jsonl", 120, "--server", server.url)
+    with_tools = [row for row in rows if row["category"] == "tools"]
+    assert with_tools
+    for row in with_tools:
+        assert [m["role"] for m in row["messages"][:4]] == [
+            "user",
+            "assistant",
+            "tool",
+            "assistant",
+        ]
+        assert row["tools"] and '"text": "Text' in row["messages"][2]["content"]
 
 
 def test_topics_and_a_system_prompt_steer_them_and_stay_text(tiny, server, tmp_path):
@@ -83,7 +138,9 @@ def test_empty_and_repeated_prompts_and_loops_are_dropped_and_counted(tiny, serv
     one_opening = "generate.topics=x", "generate.concurrency=1"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("dflash_jax.generation.prompts._FOLLOW_UPS", (0,))
-        patch.setattr("dflash_jax.generation.openings.Openings.draw", lambda *_: ("chat", "Is"))
+        patch.setattr(
+            "dflash_jax.generation.openings.Openings.draw", lambda *_: Opening("chat", "Is")
+        )
         rows, output = generate_prompts(
             tiny / "model", tmp_path / "o.jsonl", 2, "--server", server.url, *one_opening
         )

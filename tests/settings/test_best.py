@@ -45,14 +45,14 @@ def test_a_plain_drafter_keeps_the_rest_of_the_recipe(given):
 @pytest.mark.parametrize(
     ("given", "left_out"),
     [
-        ({"train.best": False}, ""),
+        ({"train.best": False, "train.follow_budget": False}, ""),
+        ({"train.best": False}, ("drafter.kind", "loss.")),
         ({"drafter.init_from": "old"}, ("drafter.", "optim.", "loss.terms")),
         ({"drafter.window": None}, ("drafter.window", "drafter.causal")),
         ({"drafter.layer_types": ["full"]}, "drafter.window"),
         ({"drafter.vocabulary": 99}, "drafter.kind"),
         ({"drafter.kind": "dspark"}, "loss.terms"),
         ({"loss.labels": "target"}, "loss.terms"),
-        ({"train.writing_share": 0.55}, "train.writing_share"),
         ({"loss.vocabulary": "all"}, "loss.vocabulary"),
     ],
 )

@@ -16,7 +16,7 @@ from tests.tiny_models import chat, write_rows
 
 def fit(shape, machine, minutes, given=None, data=None, writes=True):
     asked = {"train.minutes": minutes} | (given or {})
-    return fit_to_clock(asked, target(shape), machine, None, data, writes)
+    return fit_to_clock(asked, {}, target(shape), machine, None, data, writes)
 
 
 @pytest.mark.parametrize("writes", [True, False])

@@ -124,12 +124,12 @@ class Trainer:
                     self._save(done)
                 if self._clock.now() > reported + _REPORT_EVERY:
                     reported = self._clock.now()
-                    self._outputs.report(self._run)
+                    self._outputs.report(self._run, ())
                 self._outputs.checkpointer.raise_failures()
 
     def _stop(self, done: int) -> NoReturn:
         self._save(done)
-        self._outputs.report(self._run)
+        self._outputs.report(self._run, ())
         self._outputs.wait(self._session)
         log.info("stopped at step %d; the same command resumes", done)
         raise Terminated

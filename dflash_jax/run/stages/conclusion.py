@@ -9,18 +9,23 @@ from dflash_jax.planning.gpus import found_gpu
 from dflash_jax.run.checkpointer import Best, Checkpointer
 from dflash_jax.run.clock import SAVING
 from dflash_jax.run.folder import RunFolder
+from dflash_jax.run.job import Job
 from dflash_jax.run.loop.trainer import Trained
 from dflash_jax.run.loop.validation import Validation
 from dflash_jax.run.metrics import read_metrics
+from dflash_jax.run.outlook import outlook
 from dflash_jax.run.outputs import Outputs
 from dflash_jax.run.report import beside_the_start
 from dflash_jax.run.result import TrainedRun
 from dflash_jax.run.session import Session
+from dflash_jax.run.stages.tokens import TrainingData
 from dflash_jax.run.start import Start
 from dflash_jax.settings.sizes import engine_if_known
 
 
 def conclude(
+    job: Job,
+    data: TrainingData,
     trained: Trained,
     start: Start,
     validation: Validation | None,
@@ -35,8 +40,9 @@ def conclude(
             checkpointer.note_gains(run, gains)
             has_changed = True
     session.clock.switch(SAVING)
+    forecast = outlook(job, run, best, data.counts["tokens"], session)
     if has_changed:
-        outputs.report(run)
+        outputs.report(run, forecast)
     outputs.wait(session)
     if has_changed:
         session.decisions.record()
@@ -45,6 +51,8 @@ def conclude(
     first = checkpointer.start(run) if best else None
     if best and best.step == 0 < run.steps:
         _warn_of_no_progress(best, folder)
+    for sentence in forecast:
+        log.info("%s", sentence)
     for gain in checkpointer.gains:
         _describe_gain(gain)
     if checkpointer.gains:

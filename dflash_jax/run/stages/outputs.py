@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dflash_jax.config.stored import data_notes, write_stored
@@ -54,11 +54,13 @@ def open_outputs(
 
     checkpointer = Checkpointer(run, folder, cluster, record, bool(start.record), rows, notes)
 
-    def report(run: ResolvedRun) -> None:
+    def report(run: ResolvedRun, forecast: Sequence[str]) -> None:
         if cluster.is_leader:
             shown = run.stored_config(), data.encoder, validation, session.clock
             found = checkpointer.start(run), checkpointer.best, checkpointer.gains
-            checkpointer.in_background(write_report, folder, *shown, *found, features.caveats)
+            checkpointer.in_background(
+                write_report, folder, *shown, *found, features.caveats, forecast
+            )
 
     with contextlib.ExitStack() as stack:
         stack.push(lambda kind, *_: checkpointer.close(wait=kind is not Stalled))

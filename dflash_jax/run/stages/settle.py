@@ -1,12 +1,16 @@
 """The first stage, which `plan` shares: every setting that can be settled without the data."""
 
+import math
+
 from dflash_jax.config.keys import Settings, check, settings_of
 from dflash_jax.config.schema import DrafterConfig, TrainConfig
+from dflash_jax.data.sample import Sampled, sample_documents
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.evaluation.fit import fitted, read_drafter_for
 from dflash_jax.formats.checkpoints import stored_spec
 from dflash_jax.formats.engine import Stored
 from dflash_jax.logs import duration, log
+from dflash_jax.planning.job import ANSWER_TOKENS, PROMPT_TOKENS
 from dflash_jax.run.clock import WRITING, Clock, spent_already
 from dflash_jax.run.decisions import Decisions
 from dflash_jax.run.folder import RunFolder
@@ -14,50 +18,90 @@ from dflash_jax.run.job import Job
 from dflash_jax.run.request import RunRequest
 from dflash_jax.settings.architecture import check_unchanged
 from dflash_jax.settings.best import best_settings
-from dflash_jax.settings.estimator import Machine
-from dflash_jax.settings.lengths import lengths_for
+from dflash_jax.settings.budget import budget_settings
+from dflash_jax.settings.estimator import Estimator, Machine
+from dflash_jax.settings.lengths import LONGEST, lengths_for
 from dflash_jax.settings.resolve import EPOCHS
-from dflash_jax.settings.time_limit import CPU_PACK, fit_to_clock
+from dflash_jax.settings.time_limit import CPU_PACK, costs_of, fit_to_clock
 from dflash_jax.target.info import TargetInfo
 
 
-def settle(request: RunRequest, info: TargetInfo, machine: Machine) -> Job:
-    """Adds what suits the time and what `best` stands for. It writes nothing."""
-    folder, resumes = request.folder, request.folder.has_checkpoint()
-    usual = request.with_settings(best_settings(request.settings, info)).config
-    existing, warm_start = _find_origin(usual.drafter, folder, info)
+def settle(
+    request: RunRequest, info: TargetInfo, machine: Machine, tokens: int | None = None
+) -> Job:
+    """Adds what suits the target, the data and the time. It writes nothing.
+
+    For a plan, `tokens` stand in for the data.
+    """
+    folder = request.folder
+    existing, warm_start = _find_origin(request.config.drafter, folder, info)
     decisions = _standing_decisions(request)
-    if not resumes:
-        request = with_lengths(request, info, existing, machine)
-    if usual.train.minutes and not resumes:
-        fit = decisions.fit or fit_to_clock(
-            request.settings, info, machine, existing, request.given_data, request.writes
-        )
+    if folder.has_checkpoint():
+        return Job(request, info, existing, warm_start, folder.stored_config(), decisions)
+
+    sample = sample_of(request, info)
+    request = with_lengths(request, sample, info, existing, machine)
+    chosen = best_settings(request.settings, info)
+    if request.config.train.follow_budget and not existing:
+        estimator = Estimator(request.with_settings(chosen).config, info, machine, existing)
+        budget = _budget(request, sample, tokens, estimator)
+        chosen |= budget_settings(request.settings, info, budget)
+        log.info(f"budget: about {budget:,.0f} tokens of answers")
+    if request.config.train.minutes:
+        given = request.settings, chosen, info, machine, existing, request.given_data
+        fit = decisions.fit or fit_to_clock(*given, request.writes)
         decisions = decisions.model_copy(update={"fit": fit})
-        request = request.with_settings(check(fit.settings))
-        defaults = settings_of(usual)
+        defaults = settings_of(request.with_settings(chosen).config)
         if changed := {key: value for key, value in fit.settings.items() if value != defaults[key]}:
             log.info("clock: to fit the time on this hardware, %s", _as_typed(changed))
-    if chosen := best_settings(request.settings, info):
-        request = request.with_settings(chosen)
-        log.info("best: %s", _as_typed(chosen))
-    earlier = folder.stored_config() if resumes else None
-    return Job(request, info, existing, warm_start, earlier, decisions)
+        request = request.with_settings(check(fit.settings))
+    if chosen := {key: value for key, value in chosen.items() if key not in request.settings}:
+        log.info("%s: %s", "best" if request.config.train.best else "chosen", _as_typed(chosen))
+    return Job(request.with_settings(chosen), info, existing, warm_start, None, decisions)
+
+
+def sample_of(request: RunRequest, info: TargetInfo) -> list[Sampled]:
+    if not (request.given_data and info.tokenizer):
+        return []
+    config = request.config
+    encoder = info.encoder(config.data, min(info.longest_document, LONGEST), quietly=True)
+    answer = min(ANSWER_TOKENS, config.generate.max_new_tokens) if request.writes else None
+    return sample_documents(request.given_data, encoder, answer)
 
 
 def with_lengths(
-    request: RunRequest, info: TargetInfo, existing: DrafterSpec | None, machine: Machine | None
+    request: RunRequest,
+    sample: list[Sampled],
+    info: TargetInfo,
+    existing: DrafterSpec | None = None,
+    machine: Machine | None = None,
 ) -> RunRequest:
-    if not (request.given_data and info.tokenizer):
-        return request
     likely = request.with_settings(best_settings(request.settings, info))
     reach = Job(likely, info, existing, None, None, Decisions()).reach
     is_small = machine and not machine.gpu.capability and request.config.train.minutes
     usual = CPU_PACK if is_small else info.lengths(request.config.data).max_length
-    lengths = lengths_for(likely.config, info, request.given_data, request.writes, usual, reach)
-    if lengths:
+    longest = min(info.longest_document, LONGEST)
+    if lengths := lengths_for(likely.config, sample, usual, longest, reach):
         log.info("data: for chats so long, %s", _as_typed(lengths))
     return request.with_settings(lengths)
+
+
+def _budget(
+    request: RunRequest, sample: list[Sampled], tokens: int | None, estimator: Estimator
+) -> float:
+    """The different tokens of answers that the data has, and the steps and the time can reach."""
+    train, answers = request.config.train, ANSWER_TOKENS / (PROMPT_TOKENS + ANSWER_TOKENS)
+    limits = [tokens or (request.config.generate.rows or math.inf) * estimator.chat_tokens()]
+    if request.given_data:
+        limits = [sum(len(x.answers) * x.weight for x in sample) / answers]
+    if train.steps is not None:
+        packs = train.packs_per_step or estimator.machine.gpus * estimator.machine.hosts
+        limits.append(train.steps * packs * estimator.outline.tokens)
+    if train.minutes and request.writes:
+        limits.append(train.writing_share * 60 * train.minutes * estimator.writing_rate)
+    elif train.minutes:
+        limits.append(60 * train.minutes / costs_of(estimator).trained_token)
+    return answers * min(limits)
 
 
 def refuse_spent_minutes(job: Job, clock: Clock) -> None:

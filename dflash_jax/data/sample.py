@@ -1,0 +1,42 @@
+"""The lengths of some of a dataset's documents, for the settings that must precede tokenizing."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from dflash_jax.data.chats import Chat, Example, Forms
+from dflash_jax.data.encoder import Encoder
+from dflash_jax.data.messages import answer_places, with_last_turn
+from dflash_jax.data.rows import BadRow
+from dflash_jax.data.sources import Dataset
+from dflash_jax.data.survey import draw
+
+_ROWS = 100  # of each source
+
+
+class Sampled(NamedTuple):
+    answers: Int[np.ndarray, " n"]  # the positions of its supervised tokens
+    weight: float  # the documents that it stands for
+
+
+def sample_documents(data: Dataset, encoder: Encoder, answer: int | None) -> list[Sampled]:
+    """With `answer`, the answers are yet to be written, and are taken to have so many tokens."""
+    (sample, scales), forms, found = draw(data, _ROWS), Forms(data.columns), []
+    for source, row in sample.rows():
+        with contextlib.suppress(BadRow):
+            found += [
+                Sampled(x, scales[source]) for x in _answers(forms.read(row), encoder, answer)
+            ]
+    return found
+
+
+def _answers(example: Example, encoder: Encoder, answer: int | None) -> Iterator[np.ndarray]:
+    if answer is None:
+        yield from (np.flatnonzero(mask) for _, mask in encoder.documents(example)[0])
+    elif isinstance(example, Chat) and (places := answer_places(with_last_turn(example.messages))):
+        first, last = (len(encoder.prompt(example.before(places[n]))) for n in (0, -1))
+        starts = np.linspace(first, last, len(places)).astype(int)
+        yield np.sort((starts[:, None] + np.arange(answer)).ravel())
