@@ -36,7 +36,10 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Temperature = Annotated[float, Field(ge=0, le=100)]
 
 # Beside those of the target and of serving
-_EVAL_KEYS = "data.thinking", "data.template_args", "data.columns", "data.where", "train.gpus"
+_EVAL_KEYS = (
+    *("data.thinking", "data.template_args", "train.gpus"),
+    *("data.columns", "data.where", "data.image_root", "data.fetch_images"),
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -1,13 +1,16 @@
 """A mock of vLLM handing out hidden states, on loopback. transformers' own forward pass runs."""
 
+import base64
 import contextlib
 import fcntl
 import http.server
+import io
 import json
 import threading
 import time
 import uuid
 
+import PIL.Image
 import safetensors.torch
 import torch
 import transformers
@@ -18,9 +21,10 @@ class Server(http.server.ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, model, layers, folder, says=None, positions=512):
+    def __init__(self, model, layers, folder, says=None, positions=512, processor=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(model)
+        loader = "AutoModelForImageTextToText" if processor else "AutoModelForCausalLM"
+        self.model, self.processor = getattr(transformers, loader).from_pretrained(model), processor
         self.layers, self.folder, self.positions = layers, folder, positions
         says = layers if says is None else says
         self.names = [str(model)] + [f"{model}@layers-{'-'.join(map(str, says))}"] * bool(says)
@@ -28,24 +32,43 @@ class Server(http.server.ThreadingHTTPServer):
         self.before, self.tamper = lambda body: None, lambda tensors: tensors
         self.tokenizer, self.babbles = transformers.AutoTokenizer.from_pretrained(model), False
         self.prompts, self.busy = [], threading.Lock()
-        [stack] = [m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList)]
+        decoder = self.model.model.language_model if processor else self.model
+        [stack] = [m for m in decoder.modules() if isinstance(m, torch.nn.ModuleList)]
         stack[-1].register_forward_hook(lambda *seen: setattr(self, "unnormed", seen[2]))
+        self.entering = {}  # each layer's input, which has DeepStack's addition
+        for number, layer in enumerate(stack):
+            layer.register_forward_pre_hook(lambda _, x, n=number: self.entering.update({n: x[0]}))
 
     @torch.no_grad()
     def complete(self, body):
         prompt = body.get("prompt") or self.tokenizer.apply_chat_template(
             body["messages"], add_generation_prompt=True, return_dict=False
         )
-        ids = torch.tensor([prompt])
+        inputs = {"input_ids": torch.tensor([prompt])}
+        if parts := body.get("content_parts"):
+            files = [io.BytesIO(base64.b64decode(part["url"].partition(",")[2])) for part in parts]
+            pictures, place = list(map(PIL.Image.open, files)), self.processor.image_token
+            inputs = self.processor(
+                text=[place * len(files)], images=[pictures], return_tensors="pt"
+            )
+            token, grids = (
+                self.processor.image_token_id,
+                iter(inputs["image_grid_thw"].prod(1) // 4),
+            )
+            counts = torch.tensor([next(grids, 1) if x == token else 1 for x in prompt])
+            ids = torch.tensor([prompt]).repeat_interleave(counts, 1)
+            inputs = inputs | {"input_ids": ids, "mm_token_type_ids": (ids == token).long()}
+            del inputs["attention_mask"]
+        ids = inputs["input_ids"]
         with self.busy:
-            out = self.model(ids, output_hidden_states=True)
+            out = self.model(**inputs)
             last = self.unnormed[0] if isinstance(self.unnormed, tuple) else self.unnormed
-            states = [*out.hidden_states[:-1], last]
+            states = [*self.entering.values(), last]
             choice = {"finish_reason": "length", "message": {"content": str(body.get("seed"))}}
             if body.get("return_token_ids") and not (self.babbles and "messages" in body):
                 stops, most = body.get("stop_token_ids", [0]), body["max_tokens"]
                 choice["prompt_token_ids"] = prompt
-                whole = self.model.generate(ids, max_new_tokens=most, eos_token_id=stops)
+                whole = self.model.generate(**inputs, max_new_tokens=most, eos_token_id=stops)
                 choice["token_ids"] = whole[0, ids.shape[1] :].tolist()
         if count := body.get("logprobs"):
             values, at = (x.tolist() for x in out.logits[0, -1].log_softmax(-1).topk(count))
@@ -67,6 +90,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if status := server.before(body) or 404 * (body["model"] not in server.names):
             return self.reply(status, {})
+        if self.path == "/inference/v1/generate":
+            body |= body["sampling_params"] | {
+                "prompt": body["token_ids"],
+                "return_token_ids": True,
+            }
         server.prompts.append(body.get("prompt"))
         choice, tensors = server.complete(body)
         if not server.folder:

@@ -8,6 +8,7 @@ from typing import Any
 from dflash_jax.config.sampler import Sampler, request_fields, stated_in
 from dflash_jax.config.schema import Config
 from dflash_jax.data.chats import Chat, Example, Text
+from dflash_jax.data.image_parts import as_parts, images_of
 from dflash_jax.data.prompts import read_turns
 from dflash_jax.data.records import Records
 from dflash_jax.data.rows import BadRow
@@ -168,7 +169,8 @@ def _replay(
     from dflash_jax.formats.load import find_drafter
     from dflash_jax.target.info import target_of
 
-    info = target_of(config.target)
+    has_images = any(images_of(chat.messages) for _, chat in prompts)
+    info = target_of(config.target.model_copy(update={"vision": has_images}))
 
     def lengths(thinking: bool | None) -> list[int]:
         arguments = config.data.template_args or {}
@@ -189,7 +191,11 @@ def _replay(
 
     own, by_thinking = lengths(config.data.thinking), {on: lengths(on) for on in (True, False)}
     rows = [
-        {"messages": chat.messages, "tools": chat.tools, "chat_template_kwargs": chat.variables}
+        {
+            "messages": list(map(as_parts, chat.messages)),
+            "tools": chat.tools,
+            "chat_template_kwargs": chat.variables,
+        }
         for _, chat in prompts
     ]
     [summary] = evaluate(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from dflash_jax.config.keys import settings_of
+from dflash_jax.config.keys import build, settings_of
 from dflash_jax.config.sampler import Sampler
 from dflash_jax.config.schema import Config
 from dflash_jax.data.encoder import Encoder
@@ -17,7 +17,7 @@ from dflash_jax.data.filler import Filler
 from dflash_jax.data.logs import flattened
 from dflash_jax.data.messages import fields_of
 from dflash_jax.data.prompts import Turn, groups_of_turn, read_turns
-from dflash_jax.data.sources import Dataset
+from dflash_jax.data.sources import Dataset, with_vision
 from dflash_jax.decoding import Sampling
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.errors import UserError, did_you_mean
@@ -72,7 +72,7 @@ def evaluate(
     """
     trim_cache()
     budgets = tree_budgets(config.train.tree_budgets)
-    info = target_of(config.target)
+    info = target_of(build(with_vision(settings_of(config), *datasets)).target)
     sampler = info.sampler(config.serving)
     placement = place(config, info, Cluster(), trains=False)
     drafters = [(name, read_drafter_for(name, info)) for name in names]

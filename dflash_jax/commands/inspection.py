@@ -148,7 +148,9 @@ def inspect_step(run: str | os.PathLike[str], step: int = 1, pack: int = 0) -> S
         for kind in drafter.layer_types
     ]
     info = target_of(config.target)
-    texts = info.tokenizer.batch_decode(found.tokens[: found.used, None].tolist())
+    if info.vision:
+        info.vision.shelf.mount(folder.tokens)
+    texts = info.tokenizer.batch_decode(info.plain(found.tokens)[: found.used, None].tolist())
     return StepView(
         layouts, texts + ["(pad)"] * (len(found.tokens) - found.used), folder, info, found
     )

@@ -58,6 +58,9 @@ class TargetConfig(_Section, frozen=True):
     precision: Unset[Choice[Literal["fp8"]]] = _key(
         None, "fp8 runs the products of its layers in fp8. Default: target.dtype."
     )
+    vision: Unset[Switch] = _key(
+        None, "Load the target's image tower. Default: if the data has images.", fixed=True
+    )
     trust_remote_code: Switch = _key(False, "Run Python code that comes with the model.")
     compile: Unset[Switch] = _key(
         None, "Run the target as compiled layers in a CUDA graph. Default: where that pays."
@@ -109,6 +112,10 @@ class DataConfig(_Section, frozen=True):
     where: Unset[Where] = _key(
         None, "Keep the rows that have these values, such as {model: support-v2}.", fixed=True
     )
+    image_root: Unset[Text] = _key(
+        None, "The folder that image paths may lie in. Default: that of the data's file."
+    )
+    fetch_images: Switch = _key(False, "Download images that rows name by a web address.")
     eval_prompts: Unset[Index] = _key(
         None,
         "Prompts to evaluate on; 0 turns evaluation off. Default: 64, at most a tenth of the data.",

@@ -3,18 +3,23 @@
 No column is passed over in silence: each is read, known to be harmless, or reported.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from dflash_jax.data.image_parts import mapped, with_column
+from dflash_jax.data.images import ImageAccess
 from dflash_jax.data.logs import answer_in, as_chat_row, exchange_in, refuse_failure, response_in
 from dflash_jax.data.messages import (
+    IMAGE_KEYS,
     MEDIA,
     Message,
     answer_places,
     as_history,
     fields_of,
+    first,
     is_message,
     messages_of,
     refuse_media,
@@ -82,19 +87,26 @@ class Tokens(NamedTuple):
 Example = Chat | Text | Tokens
 
 
+_LOCAL = ImageAccess()
+
+
 class Forms:
     """Reads rows, and remembers the columns that it has had no use for.
 
     Args:
         columns: the setting `data.columns`.
+        images: where images may be read.
     """
 
-    def __init__(self, columns: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, columns: Mapping[str, Any] | None = None, images: ImageAccess = _LOCAL
+    ) -> None:
+        self._images = images
         self.columns = dict(columns or {})
         self.unused: set[str] = set()
 
     def read(self, row: Row) -> Example:
-        """Without the answers that other rows have."""
+        """With its images, and without the answers that other rows have."""
         example = self.example_of(row.parse())
         if not isinstance(example, Chat):
             return example
@@ -107,6 +119,8 @@ class Forms:
                     m | {"weight": 0} for m in messages[place : place + 1]
                 ]
             del messages[last + 1 :]
+        load = functools.partial(self._images.data_url, place=row.place)
+        messages = [mapped(message, load) for message in messages]
         return example._replace(messages=messages, group=row.group or example.group)
 
     def example_of(self, row: Any) -> Example:
@@ -129,7 +143,11 @@ class Forms:
         elif exchange := exchange_in(fields):
             fields = as_chat_row(exchange, self.unused)
         refuse_media(fields)
-        example = self._take_example(named, fields)
+        example, images = self._take_example(named, fields), unquoted(first(fields, *IMAGE_KEYS))
+        if isinstance(example, Chat):
+            example = example._replace(messages=with_column(example.messages, images))
+        elif images:
+            raise BadRow("not_text", "images need a chat, and not plain text or tokens")
         self.unused.update(key for key, value in fields.items() if _matters(key, value, example))
         self.unused -= {f"a message's {name}" for name in self.columns.get("ignored", ())}
         return example

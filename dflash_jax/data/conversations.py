@@ -7,6 +7,7 @@ and the others have it as context. A row with no answer left is dropped. Only ha
 import array
 import collections
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
 from dflash_jax.data.chats import Chat, Forms
+from dflash_jax.data.image_parts import IMAGES, images_of
 from dflash_jax.data.joins import Joins, needs_joins
 from dflash_jax.data.logs import exchange_in
 from dflash_jax.data.messages import Message, answer_places, fields_of, has_words, with_last_turn
@@ -51,6 +53,7 @@ class Conversations:
     ) -> None:
         self._forms, self._where = Forms(columns), where
         self._joins: Joins | None = None
+        self.has_images = False
         if not self._index(read()):
             self._joins = Joins(row for _, row in read())
             self._index(read())
@@ -85,6 +88,7 @@ class Conversations:
                 chat = self._forms.example_of(value) if self._is_wanted[-1] else None
             except BadRow:
                 continue
+            self.has_images |= isinstance(chat, Chat) and bool(images_of(chat.messages))
             if isinstance(chat, Chat) and _may_repeat(chat):
                 is_logged = exchange_in(fields) is not None
                 copies.extend(x for copy in _copies(chat, number, is_logged) for x in copy)
@@ -137,7 +141,9 @@ def question_group(chat: Chat) -> int:
 
 
 def _opening(chat: Chat) -> int:
-    return _hash(chat.first_question())
+    """Of all that precedes the first question."""
+    before = itertools.takewhile(lambda message: message["role"] != "user", chat.messages)
+    return _hash(list(before), chat.tools, chat.variables)
 
 
 def _may_repeat(chat: Chat) -> bool:
@@ -169,7 +175,8 @@ def _words(message: Message) -> list[Any]:
     """What a client sends back unchanged."""
     is_answer, content = message["role"] == "assistant", message["content"]
     words = content.rpartition(UNTHINK)[2].strip() if is_answer else content
-    return [message["role"], words, [call["function"] for call in message.get("tool_calls", ())]]
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return [message["role"], words, calls, message.get(IMAGES)]
 
 
 def _hash(*parts: Any) -> int:

@@ -9,7 +9,11 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from dflash_jax.data.chats import Chat, Example, Text
+from dflash_jax.data.image_parts import images_of
+from dflash_jax.data.image_tokens import plain
+from dflash_jax.data.images import bytes_of
 from dflash_jax.data.messages import LOGGED, answer_places, as_history
+from dflash_jax.data.packs import cut_at
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.store import group_of, group_of_prompt, prompt_length
 from dflash_jax.data.templates import calls
@@ -45,8 +49,13 @@ class Encoder:
         vocab_size: int,
         template_args: Mapping[str, Any] | None = None,
         is_plain: bool = False,
+        vision: Any = None,
     ) -> None:
-        """`is_plain` says that the template is the one of `target.chat_template=none`."""
+        """`is_plain` says that the template is the one of `target.chat_template=none`.
+
+        `vision` is the target's `Vision`. Without it a chat with images is refused.
+        """
+        self.vision = vision
         self._is_plain = is_plain
         self.retokenized = 0  # answers whose own tokens followed another prompt than ours
         self.tokenizer, self._thinking, self._template_args = tokenizer, thinking, template_args
@@ -71,7 +80,8 @@ class Encoder:
         special = self.tokenizer.special_tokens_map, sorted(stop_tokens)
         switch = {} if self._thinking is None else {"enable_thinking": self._thinking}
         variables = switch | dict(self._template_args or {})
-        return [self._identity, self.tokenizer.chat_template, special, variables]
+        images = self.vision.identity if self.vision else []
+        return [self._identity, self.tokenizer.chat_template, special, variables, *images]
 
     def encode(self, text: str, with_specials: bool = False) -> list[int]:
         """A text's tokens. One far longer than `max_length` gives only an opening that is too."""
@@ -110,9 +120,27 @@ class Encoder:
 
     def prompt(self, chat: Chat) -> list[int]:
         """What serving gives the model after these messages."""
-        if not (tokens := self.encode(self.template.prompt(chat))):
+        if not (tokens := self._prompt_of(chat)):
             raise BadRow("empty_prompt", "the prompt has no token")
+        if self.vision:
+            self.vision.shelf.settle()
         return self.with_room(tokens)
+
+    def _prompt_of(self, chat: Chat, text: str | None = None) -> list[int]:
+        """`text` is the chat's prompt, if that has been rendered."""
+        images = images_of(chat.messages)
+        if images and not self.vision:
+            raise BadRow("not_text", "it has an image, and the target is not loaded to take any")
+        text = self.template.prompt(chat) if text is None else text
+        if not images:
+            return self.encode(text)
+        text, rows = self.vision.expand(text, list(map(bytes_of, images)))
+        tokens, rest = self.encode(text), iter(rows)
+        return [next(rest, token) if token == self.vision.token else token for token in tokens]
+
+    def plain(self, tokens: Sequence[int]) -> Sequence[int]:
+        """With the target's own token in the rows of images."""
+        return plain(tokens, self.vision.token).tolist() if self.vision else tokens
 
     def with_room(self, tokens: list[int]) -> list[int]:
         if len(tokens) > self.max_length - 2:
@@ -120,7 +148,7 @@ class Encoder:
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(self.plain(tokens), clean_up_tokenization_spaces=False)
 
     def continuation(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
         """The text of `tokens` behind `prompt`. Alone, SentencePiece would drop its first space."""
@@ -142,15 +170,16 @@ class Encoder:
             whole = [_Growing(tokens, [True] * len(tokens))]
         else:
             whole = [_Growing(*example)]
+        least = -np.inf if isinstance(example, Chat) else 0
         if not all(
-            0 <= min(d.tokens) <= max(d.tokens) < self.vocab_size for d in whole if d.tokens
+            least <= min(d.tokens) <= max(d.tokens) < self.vocab_size for d in whole if d.tokens
         ):
             raise BadRow("bad_tokens", f"a token lies outside the target's {self.vocab_size:,}")
 
         limit = self.max_length
         truncated = any(len(document.tokens) > limit for document in whole)
         cut = [
-            (np.array(d.tokens[:limit], "<i4"), np.array(d.supervised[:limit], bool)) for d in whole
+            cut_at(np.array(d.tokens, "<i4"), np.array(d.supervised, bool), limit) for d in whole
         ]
         usable = [(tokens, mask) for tokens, mask in cut if (mask[1:] & mask[:-1]).any()]
         if not usable and truncated:
@@ -166,9 +195,7 @@ class Encoder:
         question = example.first_question()
         if len(question.messages) == len(example.opening().messages):
             return example.group or group_of(*first)
-        return example.group or group_of_prompt(
-            np.array(self.encode(self.template.prompt(question)))
-        )
+        return example.group or group_of_prompt(np.array(self._prompt_of(question)))
 
     def _text_tokens(self, text: str) -> list[int]:
         """A text's tokens, with the tokenizer's first and last token, unless the text has them."""
@@ -181,6 +208,8 @@ class Encoder:
 
     def _chat(self, chat: Chat) -> list[_Growing]:
         documents = [_Growing([], [])]
+        if images_of(chat.messages) and not self.vision:
+            self._prompt_of(chat)  # which says why not, where the template would only fail
         for place in answer_places(chat.messages):
             answer = {key: value for key, value in chat.messages[place].items() if key != LOGGED}
             document = documents[-1]
@@ -204,8 +233,8 @@ class Encoder:
             return None
         day = {DAY: record.day.isoformat()} if record.day else {}
         history = Chat(chat.messages[:-1], chat.tools, (chat.variables or {}) | day)
-        prompt = self.encode(self.template.prompt(history))
-        if record.follows(prompt):
+        prompt = self._prompt_of(history)
+        if record.follows(prompt) or record.follows(self.plain(prompt)):  # as a server echoes it
             return _Turn(prompt, self._until_stop(record.ids))
         self.retokenized += 1
         return None
@@ -226,6 +255,8 @@ class Encoder:
         if record and is_text_only:
             lost = (record.count or 0) - len(answer) if len(answer) < self.max_length else 0
             self.template.check_round_trip(message, turn.answer, lost)
+        if images_of(chat.messages):
+            return _Turn(self._prompt_of(chat, turn.prompt), answer)
         return _Turn(self._prompt_tokens(turn.prompt, earlier), answer, turn.prompt + text)
 
     def _parsed(self, chat: Chat) -> Chat:

@@ -177,6 +177,9 @@ class GrowingStream:
     def _take(self, part: Encoded) -> None:
         for place, bad in part.skipped:
             self._skipped.add(place, bad)
+        for name, data in part.images.items():
+            self._encoder.vision.shelf.put(name, data, is_new=False)
+            self._encoder.vision.shelf.settle()
         stop = 0
         for length, group in part.documents.tolist():
             span = slice(stop, stop := stop + length)

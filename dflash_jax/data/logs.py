@@ -5,7 +5,15 @@ Gateways and batch jobs put their own envelopes around those, which differ in li
 
 from typing import Any, NamedTuple
 
-from dflash_jax.data.messages import Message, fields_of, first, messages_of, text_of, unquoted
+from dflash_jax.data.messages import (
+    MEDIA,
+    Message,
+    fields_of,
+    first,
+    messages_of,
+    text_of,
+    unquoted,
+)
 from dflash_jax.data.rows import BadRow
 
 # Rows of a log that no change to it would make usable. They are counted, but stop no run.
@@ -20,7 +28,7 @@ _RESPONSES = "response", "response_body", "result", "modeloutput", "output", "bo
 _FAILURES = {"failure", "failed", "error", "errored", "cancelled", "canceled", "expired"}
 _CUT = "max_tokens", "stop_sequence", "model_context_window_exceeded", "pause_turn", "refusal"
 _REDACTED = "redacted-by-litellm", "litellm_truncated"
-_READ = "system", "tools", "functions", "chat_template_kwargs", "reasoning_effort"
+_READ = "system", "tools", "functions", "chat_template_kwargs", "reasoning_effort", *MEDIA
 
 Fields = dict[str, Any]
 

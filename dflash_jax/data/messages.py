@@ -1,10 +1,12 @@
 """Messages and tools, from the spellings of the usual APIs and datasets to the one we use."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
 
+from dflash_jax.data.image_parts import IMAGES, MARK, is_image_part, name_in
 from dflash_jax.data.rows import BadRow, parse_json
 
 # role, content and perhaps reasoning_content, tool_calls, tool_call_id, name, finish_reason, weight
@@ -25,7 +27,8 @@ _SAID = "role", "from", "content", "value", "text", "tool_calls", "function_call
 _READ = {LOGGED, *_SAID, *_SWITCHES, *_KEPT}
 _REASONING = "reasoning_content", "reasoning", "thinking"
 _HARMLESS = {"id", "type", "refusal", "annotations", "timestamp", "created_at", "language", "model"}
-MEDIA = "image", "images", "image_url", "audio", "audios", "video", "videos"
+IMAGE_KEYS = "image", "images", "image_url"
+MEDIA = *IMAGE_KEYS, "audio", "audios", "video", "videos"
 
 
 def fields_of(value: Any) -> dict[str, Any]:
@@ -52,9 +55,9 @@ def is_message(value: Any) -> bool:
 
 
 def refuse_media(fields: dict[str, Any]) -> None:
-    for key in MEDIA:
+    for key in MEDIA[len(IMAGE_KEYS) :]:
         if unquoted(fields.get(key)):
-            raise BadRow("not_text", f"it has {key}; images, audio and video are not read")
+            raise BadRow("not_text", f"it has {key}; audio and video are not read")
 
 
 def messages_of(turns: Any, unused: set[str]) -> list[Message]:
@@ -95,7 +98,9 @@ def _messages(turn: Any, unused: set[str]) -> list[Message]:
         if results and not (content or calls or reasoning):
             return results
 
-    message: Message = {"role": role, "content": text_of(content)}
+    message: Message = {"role": role, **_with_images(content, unquoted(first(fields, *IMAGE_KEYS)))}
+    if IMAGES in message and role not in ("user", "tool"):
+        raise BadRow("not_text", "only a user's messages and tools' results may have images")
     if reasoning:
         message["reasoning_content"] = text_of(reasoning)
     if calls:
@@ -125,7 +130,20 @@ def _by_type(parts: list[Any]) -> dict[str, list[Any]]:
 
 def _result(part: dict[str, Any]) -> Message:
     named = {"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}
-    return {"role": "tool", "content": text_of(part.get("content")), **named}
+    return {"role": "tool", **_with_images(part.get("content"), None), **named}
+
+
+def _with_images(content: Any, beside: Any) -> Message:
+    """The `content`, and any `images`. Those `beside` the text come before it, as in Ollama."""
+    parts: list[Any] = [
+        {"type": "image", "image": x} for x in (beside if type(beside) is list else [beside]) if x
+    ]
+    parts += content if isinstance(content, list) else [text_of(content)]
+    if not (images := [name_in(part) for part in parts if is_image_part(part)]):
+        return {"content": text_of(content)}
+    groups = itertools.groupby(parts, is_image_part)
+    texts = (MARK * len(list(own)) if is_image else text_of(list(own)) for is_image, own in groups)
+    return {"content": "".join(texts), IMAGES: images}
 
 
 def text_of(content: Any) -> str:
@@ -137,7 +155,7 @@ def text_of(content: Any) -> str:
         raise BadRow("bad_message", "a message's content must be text, or a list of parts")
     texts = [part if isinstance(part, str) else fields_of(part).get("text") for part in content]
     if not all(isinstance(text, str) for text in texts):
-        raise BadRow("not_text", "a part of the content is not text; images and audio are not read")
+        raise BadRow("not_text", "a part of the content is neither text nor a user's image")
     return "\n".join(texts)  # type: ignore[arg-type]  # as vLLM joins them
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from dflash_jax.data.image_tokens import has_images
 from dflash_jax.data.store import TokenStore
 
 _LOOKAHEAD = 2048
@@ -33,6 +34,13 @@ class Pack(NamedTuple):
         spans = list(itertools.starmap(slice, itertools.pairwise(starts)))
         leads = self.leads or [self.tokens[:0]] * len(spans)
         return [(np.append(a, self.tokens[b]), b) for a, b in zip(leads, spans, strict=True)]
+
+
+def cut_at(tokens: np.ndarray, supervised: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """A document with images ends with an answer's token, and so never inside an image."""
+    if len(tokens) > limit and has_images(tokens):
+        limit = 1 + np.flatnonzero(supervised[:limit]).max(initial=0)
+    return tokens[:limit], supervised[:limit]
 
 
 def lead_before(answer: int, reach: int | None) -> int:
@@ -62,7 +70,7 @@ def make_pack(
     for ids, mask in documents:
         lead = lead_before(int(mask.argmax()), reach)
         leads.append(np.asarray(ids[:lead], np.int32))
-        ids, mask = ids[lead : lead + size], mask[lead : lead + size]
+        ids, mask = cut_at(ids[lead:], mask[lead:], size)
         span = slice(used, used + len(ids))
         tokens[span], supervised[span], positions[span] = ids, mask, np.arange(len(ids))
         used, longest = span.stop, max(longest, len(ids))

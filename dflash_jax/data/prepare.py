@@ -7,8 +7,9 @@ from typing import Any
 
 from dflash_jax import migrations
 from dflash_jax.data import store
-from dflash_jax.data.chats import Forms, report_unused
+from dflash_jax.data.chats import report_unused
 from dflash_jax.data.encoder import Encoder
+from dflash_jax.data.image_tokens import IMAGES_FILE, write_images
 from dflash_jax.data.sources import Dataset
 from dflash_jax.data.store import COUNTS, TokenStore
 from dflash_jax.data.tally import Skipped
@@ -27,7 +28,8 @@ def fingerprint_of(
     """A digest of all that the user decides of the tokens. `stop_tokens` replace the encoder's."""
     identity = encoder.identity(encoder.stop_tokens if stop_tokens is None else stop_tokens)
     columns = [data.columns] if data.columns else []
-    return digest(data.content_hash(), identity, encoder.max_length, *columns)
+    images = [data.images_hash(), data.fetch_images] if encoder.vision and not data.is_final else []
+    return digest(data.content_hash(), identity, encoder.max_length, *columns, *images)
 
 
 def open_store(
@@ -54,6 +56,8 @@ def open_store(
                 partial / "store.json", {"format_version": migrations.FORMAT_VERSION, **fields}
             )
     opened = TokenStore(folder)
+    if encoder.vision:
+        encoder.vision.shelf.mount(folder)
     summary = opened.summary
     log.info(
         "data: {kept:,} of {rows:,} rows, {tokens:,} tokens, {supervised_tokens:,} "
@@ -68,12 +72,16 @@ def open_store(
 
 def _tokenize(folder: Path, data: Dataset, encoder: Encoder, max_skipped: float) -> dict[str, Any]:
     counts, skipped, sources = dict.fromkeys(COUNTS, 0), Skipped(), [0] * len(data.sources)
-    unused, retokenized = set[str](), 0
+    unused, retokenized, images = set[str](), 0, set[int]()
     with store.writing(folder) as write, progress("Tokenizing", data.size) as advance:
-        for part in encode_rows(data.rows(advance), encoder, Forms(data.columns)):
+        for part in encode_rows(data.rows(advance), encoder, data.forms()):
             unused |= part.unused_columns
             retokenized += part.retokenized
             write(part.tokens, part.supervised, part.documents)
+            if new := {name: x for name, x in part.images.items() if name not in images}:
+                images |= new.keys()
+                with (folder / IMAGES_FILE).open("ab") as file:
+                    write_images(file, new)
             sources[part.source] += len(part.documents)
             kept, supervised = part.rows - len(part.skipped), int(part.supervised.sum())
             more = part.rows, kept, len(part.tokens), supervised, part.truncated

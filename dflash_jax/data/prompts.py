@@ -7,7 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from dflash_jax.data.chats import Chat, Example, Forms, report_unused
+from dflash_jax.data.chats import Chat, Example, report_unused
 from dflash_jax.data.conversations import question_group
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.messages import answer_places, has_words, with_last_turn
@@ -47,7 +47,7 @@ def read_turns(
 
     `convert` makes a prompt, or raises `BadRow`. `read_too` is a column that is not unused.
     """
-    skipped, forms = Skipped(), Forms(data.columns)
+    skipped, forms = Skipped(), data.forms()
     candidates: list[Turn[T | None]] = []
     usable = 0
     with contextlib.closing(data.rows()) as rows:  # type: ignore[type-var]

@@ -16,11 +16,6 @@ class BadRow(Exception):
         self.reason, self.detail = reason, detail
 
 
-def unreadable(value: Any) -> dict[str, str]:
-    """Stands in a row for what JSON cannot hold, such as an image, so that it is not overlooked."""
-    return {"unreadable": type(value).__name__}
-
-
 class Row(NamedTuple):
     place: str  # file and line
     text: str  # JSON

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from dflash_jax.data.chats import Chat, Example, Forms
+from dflash_jax.data.chats import Chat, Example
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.messages import answer_places, with_last_turn
 from dflash_jax.data.rows import BadRow
@@ -24,7 +24,7 @@ class Sampled(NamedTuple):
 
 def sample_documents(data: Dataset, encoder: Encoder, answer: int | None) -> list[Sampled]:
     """With `answer`, the answers are yet to be written, and are taken to have so many tokens."""
-    (sample, scales), forms, found = draw(data, _ROWS), Forms(data.columns), []
+    (sample, scales), forms, found = draw(data, _ROWS), data.forms(), []
     for source, row in sample.rows():
         with contextlib.suppress(BadRow):
             found += [

@@ -1,5 +1,6 @@
 """From what `data.path` says to files: a file, a folder, a glob or a hub id, or several of them."""
 
+import contextlib
 import dataclasses
 import functools
 import glob
@@ -15,8 +16,12 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Bool
 
+from dflash_jax.config.keys import Settings
 from dflash_jax.config.schema import DataConfig
+from dflash_jax.data.chats import Chat, Forms
 from dflash_jax.data.conversations import Conversations
+from dflash_jax.data.image_parts import images_of
+from dflash_jax.data.images import ImageAccess
 from dflash_jax.data.readers import read_rows
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.errors import UserError, did_you_mean, first_line
@@ -76,6 +81,8 @@ class Dataset:
     seed: int = 0
     columns: Mapping[Any, Any] | None = None  # the setting `data.columns`
     where: Mapping[str, Any] | None = None
+    image_root: str | None = None
+    fetch_images: bool = False
     is_final: bool = False  # its rows are ours, or have been through this once
     # By the sources. Copies with another `max_rows` share it.
     _indexed: dict[Any, Conversations] = dataclasses.field(default_factory=dict, compare=False)
@@ -91,6 +98,23 @@ class Dataset:
     @property
     def size(self) -> int:
         return sum(source.size for source in self.sources)
+
+    def forms(self) -> Forms:
+        return Forms(self.columns, ImageAccess(self.image_root, self.fetch_images))
+
+    @property
+    def has_images(self) -> bool:
+        return self._conversations().has_images
+
+    def images_hash(self) -> str:
+        """Of the files that its rows name. Web addresses are known by name alone."""
+        summed, forms, access = hashlib.sha256(), self.forms(), ImageAccess(self.image_root)
+        for _, row in self.rows():
+            with contextlib.suppress(BadRow):
+                example = forms.example_of(row.parse())
+                for name in images_of(example.messages) if isinstance(example, Chat) else ():
+                    summed.update(b"" if name.startswith("data:") else access.read(name, row.place))
+        return summed.hexdigest()
 
     def content_hash(self) -> str:
         """Blind to where the files lie. For one whole file it is that file's SHA-256."""
@@ -119,13 +143,15 @@ class Dataset:
         return sum(1 for _ in self._all_rows(lambda size: None))
 
     def _all_rows(self, advance: Advance) -> Iterator[tuple[int, Row]]:
-        if self.is_final:
-            return self._as_stored(advance)
+        rows = self._as_stored(advance)
+        return rows if self.is_final else self._conversations().rows(rows)
+
+    def _conversations(self) -> Conversations:
         if self.sources not in self._indexed:
             with progress("Reading", self.size) as read:
                 again = functools.partial(self._as_stored, read)
                 self._indexed[self.sources] = Conversations(again, self.columns, self.where or {})
-        return self._indexed[self.sources].rows(self._as_stored(advance))
+        return self._indexed[self.sources]
 
     def _as_stored(self, advance: Advance) -> Iterator[tuple[int, Row]]:
         for number, source in enumerate(self.sources):
@@ -135,7 +161,13 @@ class Dataset:
 
 def reading(asked: DataConfig) -> dict[str, Any]:
     """The fields of a `Dataset` that say how its rows are read."""
-    return {"columns": asked.columns, "where": asked.where}
+    return asked.model_dump(include={"columns", "where", "image_root", "fetch_images"})
+
+
+def with_vision(settings: Settings, *datasets: Dataset | None) -> Settings:
+    """The settings with `target.vision`, if that is open and some row has an image."""
+    is_wanted = settings.get("target.vision") is None and any(x and x.has_images for x in datasets)
+    return settings | {"target.vision": True} if is_wanted else settings
 
 
 def _instances(row: Row) -> list[Row]:

@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
 from dflash_jax import migrations
+from dflash_jax.data.image_tokens import IMAGES_FILE
 from dflash_jax.errors import UserError
 from dflash_jax.files import checksum_of, read_json
 
@@ -44,6 +45,7 @@ class TokenStore:
             documents = np.fromfile(folder / "documents.bin", DOCUMENT)
         except (KeyError, OSError, OverflowError, TypeError, ValueError):
             raise damaged from None
+        self._has_images = (folder / IMAGES_FILE).exists()
         self.lengths, self.groups = documents["length"], documents["group"]
         self.offsets = np.concatenate([[0], np.cumsum(self.lengths)])
         if not (self.checksums == checksums(folder) and self._is_whole()):
@@ -114,6 +116,7 @@ class TokenStore:
             part = slice(first, min(first + 4096, len(self.lengths)))
             tokens = self.tokens[self.offsets[part.start] : self.offsets[part.stop]]
             tokens = tokens[np.repeat(wanted[part], self.lengths[part])]
+            tokens = tokens[tokens >= 0] if self._has_images else tokens
             if len(tokens) and not 0 <= tokens.min() <= tokens.max() < vocabulary:
                 raise self._damaged
             counts += np.bincount(tokens, minlength=vocabulary)

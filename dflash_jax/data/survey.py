@@ -94,7 +94,7 @@ def draw(data: Dataset, most: int) -> tuple[Dataset, np.ndarray]:
         elif (place := random.integers(seen[source])) < most:
             kept[source][place] = row
     samples = tuple(_Sample(s.name, rows) for s, rows in zip(data.sources, kept, strict=True))
-    return Dataset(samples, columns=data.columns, is_final=True), np.array(
+    return dataclasses.replace(data, sources=samples, max_rows=None, is_final=True), np.array(
         [max(1, seen[n] / most) for n in range(len(kept))]
     )
 

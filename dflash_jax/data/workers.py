@@ -16,11 +16,13 @@ import numpy as np
 from dflash_jax.data import store
 from dflash_jax.data.chats import Forms
 from dflash_jax.data.encoder import Encoder
+from dflash_jax.data.image_tokens import ImageShelf
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.errors import UserError
 
 PARALLEL_FROM = 1 << 23  # characters; starting the workers takes a few seconds
 _BATCH = 1 << 18
+_IMAGE_WORK = 1 << 14  # characters that take as long as a row's images
 
 Batch = tuple[int, list[Row]]  # rows of one source, and its number
 
@@ -35,16 +37,18 @@ class Encoded(NamedTuple):
     tokens: np.ndarray
     supervised: np.ndarray
     documents: np.ndarray  # as the store lists them
+    images: dict[int, bytes]  # by name
 
 
 def encode_rows(
     rows: Iterable[tuple[int, Row]], encoder: Encoder, forms: Forms
 ) -> Generator[Encoded, None, None]:
-    batches, workers = _batches(rows), len(os.sched_getaffinity(0))
+    per_row = _IMAGE_WORK * bool(encoder.vision)
+    batches, workers = _batches(rows, _BATCH / max(per_row, 1)), len(os.sched_getaffinity(0))
     first, size = [], 0
     for batch in batches:
         first.append(batch)
-        if (size := size + sum(len(row.text) for row in batch[1])) >= PARALLEL_FROM:
+        if (size := size + sum(len(row.text) + per_row for row in batch[1])) >= PARALLEL_FROM:
             break
     everything = (batch for part in (first, batches) for batch in part)
     if size < PARALLEL_FROM or workers == 1:
@@ -75,11 +79,11 @@ def encode_rows(
         pool.shutdown(kill_workers=True)
 
 
-def _batches(rows: Iterable[tuple[int, Row]]) -> Iterator[Batch]:
+def _batches(rows: Iterable[tuple[int, Row]], most_rows: float) -> Iterator[Batch]:
     batch: list[Row] = []
     current = size = 0
     for source, row in rows:
-        if batch and (source != current or size >= _BATCH):
+        if batch and (source != current or size >= _BATCH or len(batch) >= most_rows):
             yield current, batch
             batch, size = [], 0
         batch.append(row)
@@ -114,6 +118,7 @@ def _encode(batch: Batch, encoder: Encoder, forms: Forms) -> Encoded:
         tokens=np.concatenate(tokens),
         supervised=np.concatenate(supervised),
         documents=np.array(listed, store.DOCUMENT),
+        images=encoder.vision.shelf.take_new() if encoder.vision else {},
     )
 
 
@@ -137,4 +142,6 @@ def _leave_with(parent: int) -> None:
 
 def _encode_in_worker(batch: Batch) -> Encoded:
     encoder, forms = _worker_tools
+    if encoder.vision:
+        encoder.vision.shelf = ImageShelf()  # the parent keeps the images
     return _encode(batch, encoder, forms)

@@ -2,6 +2,8 @@
 
 import numpy as np
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from dflash_jax.decoding.continuous import Capacity, ContinuousDecoder, capacity_for
 from dflash_jax.decoding.interface import Decoder, Demand, Request
@@ -14,8 +16,9 @@ from dflash_jax.target.load import Target
 from dflash_jax.target.packing.attention import CannotPack
 from dflash_jax.target.verify import routing
 from dflash_jax.target.verify.packable import require_windows, taking_documents
-from dflash_jax.target.verify.rounding import relative_errors, rounding
+from dflash_jax.target.verify.rounding import probe_tokens, relative_errors, rounding
 from dflash_jax.target.verify.sharpness import calm_attention
+from dflash_jax.target.verify.sight import image_prompt
 
 _PROBES = 3, 11, PAGE - 1  # lengths of prompts; the last one's answer turns a page
 _PROBE_ANSWER = 4
@@ -46,12 +49,18 @@ def _continuous(target: Target, demand: Demand) -> ContinuousDecoder:
     if len(shape.stores) == bool(demand.taps):
         raise CannotPack("it takes no custom attention")
 
-    probe_length = max(_PROBES) + _PROBE_ANSWER
-    probe = ContinuousDecoder(target, shape, Capacity(len(_PROBES), 16), probe_length)
+    pictured = image_prompt(target.info, 0) if target.info.vision else []
+    if pictured and _looks_both_ways(target):
+        raise CannotPack("it attends both ways within an image")
+    probe_length = max(*_PROBES, len(pictured)) + _PROBE_ANSWER
+    pages = 16 + len(pictured) // PAGE
+    probe = ContinuousDecoder(target, shape, Capacity(len(_PROBES), pages), probe_length)
     graphable = target.device.type == "cuda" and not target.spread
     graphed = graphable and not routing.waits_for_experts(target) and _can_graph(probe)
     with routing.same_experts(target), calm_attention(target):
         _check(target, probe)
+        if pictured:
+            _check_with_an_image(target, probe, pictured)
     del probe
     capacity = capacity_for(shape, demand)
     decoder = ContinuousDecoder(target, shape, capacity, demand.max_length, demand.sampler)
@@ -62,6 +71,11 @@ def _continuous(target: Target, demand: Demand) -> ContinuousDecoder:
     elif routing.waits_for_experts(target):
         decoder.description += ", slowly, since no CUDA graph can hold its experts here"
     return decoder
+
+
+def _looks_both_ways(target: Target) -> bool:
+    stated = getattr(target.info.config, "use_bidirectional_attention", None)
+    return bool(stated) or target.info.model_type == "gemma3"
 
 
 def _can_graph(decoder: ContinuousDecoder) -> bool:
@@ -81,17 +95,11 @@ def _can_graph(decoder: ContinuousDecoder) -> bool:
 def _check(target: Target, decoder: ContinuousDecoder) -> None:
     """Prompts that are answered together get the tokens and logits that each gets alone."""
     random = np.random.default_rng(0)
-    vocabulary = min(len(target.info.tokenizer), len(target.embedding))
     requests = [
-        Request(random.integers(vocabulary, size=length).tolist(), _PROBE_ANSWER, frozenset())
+        Request(probe_tokens(target, random, length).tolist(), _PROBE_ANSWER, frozenset())
         for length in _PROBES
     ]
-    for request in requests:
-        decoder.add(request)
-    while decoder.busy:
-        decoder.launch()
-        decoder.collect()
-    ours = logits_of(target, decoder.steps.states[: len(requests)])
+    ours = _last_logits(target, decoder, requests)
 
     # Rows are padded on the right, which a causal model cannot see.
     ids = np.stack([np.resize(r.prompt + r.answer, requests[-1].length) for r in requests])
@@ -108,3 +116,29 @@ def _check(target: Target, decoder: ContinuousDecoder) -> None:
     worst = torch.max if target.dtype == torch.float32 else torch.median
     if not (worst(errors) < bound and worst(behind) < bound):
         raise CannotPack(f"its logits would differ from its own, by {worst(errors):.2g}")
+
+
+@torch.no_grad()
+def _check_with_an_image(target: Target, decoder: ContinuousDecoder, prompt: list[int]) -> None:
+    request = Request(prompt, _PROBE_ANSWER, frozenset())
+    try:
+        [ours] = _last_logits(target, decoder, [request])
+    except (TypeError, ValueError) as error:  # of a wrapper that takes no further arguments
+        raise CannotPack(f"it cannot be given images there ({first_line(error)})") from None
+    [own] = logits_of(target, target.final_states(np.array(prompt + request.answer[:-1]))[-1:])
+    if (
+        not relative_errors(ours, own)
+        < rounding(target, torch.tensor(target.info.depth - 1)).item()
+    ):
+        raise CannotPack("behind an image its logits would differ from its own")
+
+
+def _last_logits(
+    target: Target, decoder: ContinuousDecoder, requests: list[Request]
+) -> Float[Tensor, "requests V"]:
+    for request in requests:
+        decoder.add(request)
+    while decoder.busy:
+        decoder.launch()
+        decoder.collect()
+    return logits_of(target, decoder.steps.states[: len(requests)])

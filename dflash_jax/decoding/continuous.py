@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dflash_jax.config.sampler import GREEDY, Sampler
+from dflash_jax.data.image_tokens import has_images
 from dflash_jax.decoding.interface import Demand, Request
 from dflash_jax.decoding.layout import PAGE
 from dflash_jax.decoding.pages import Pages, page_names
@@ -176,7 +177,7 @@ class ContinuousDecoder:
         admitted = []
         while self._waiting and self._free_slots:
             tokens = (self._waiting[0].prompt + self._waiting[0].answer)[:-1]
-            names = page_names(tokens) if self._may_share else []
+            names = page_names(tokens) if self._may_share and not has_images(tokens) else []
             shared = self._pages.find(names)
             count = self._pages_needed(self._waiting[0]) - len(shared)
             if count + self._pages.unused(shared) + len(self._running) > self._pages.free:

@@ -9,6 +9,7 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -142,6 +143,30 @@ def final_states(
     if taps:
         documents.keep(states[:, : len(taps) * width])
     return states[:, -width:]
+
+
+@torch.no_grad()
+def read_images(
+    target: Target, tokens: Int[np.ndarray, " T"], documents: Pass, taps: tuple[int, ...]
+) -> Int[Tensor, ""] | int:
+    """Passes one prompt through the whole model, into the cache.
+
+    Returns by how much RoPE's positions then differ from the tokens', as with M-RoPE.
+    """
+    shift: Any = 0
+
+    def hand_over(module: Any, args: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        nonlocal shift
+        if (positions := named.get("position_ids")) is not None:
+            shift = positions.flatten()[-1] + 1 - len(tokens)
+        return args, named | {"documents": documents, "attention_mask": None}
+
+    hook = target.decoder.register_forward_pre_hook(hand_over, with_kwargs=True)
+    with hook, target.packing(), fusing(target.fused_forwards):
+        features = target.tap_document(sorted({*taps, target.info.depth}), tokens)
+    if taps:
+        documents.keep(features[:, : len(taps) * target.head.shape[1]])
+    return shift
 
 
 @torch.no_grad()

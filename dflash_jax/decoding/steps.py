@@ -10,14 +10,23 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dflash_jax.config.sampler import Sampler
+from dflash_jax.data.image_tokens import has_images
 from dflash_jax.decoding.layout import PADDING, PAGE, Layout
 from dflash_jax.decoding.logits import ROWS, History, adjusted
-from dflash_jax.decoding.passes import CacheShape, Pass, final_states, logits_of, operations
+from dflash_jax.decoding.passes import (
+    CacheShape,
+    Pass,
+    final_states,
+    logits_of,
+    operations,
+    read_images,
+)
 from dflash_jax.target.gpus import staged
 from dflash_jax.target.load import Target
 
 _PREFILL_TOKENS = 4096  # in a pass
 _PREFILL_STRIDE = 8
+_IMAGES_AHEAD = 8  # prompts
 _LEAST_ROWS = 32  # of a graph
 PLAIN = -1  # the start of a row that has neither filters nor penalties
 
@@ -67,6 +76,8 @@ class Steps:
                 torch.zeros(room, dtype=dtype, device=device)
                 for dtype in [torch.long] * 6 + [torch.float32]
             )
+            # By slot, what RoPE adds to a position behind images.
+            self._shifts = self._table.new_zeros(slots) if target.info.vision else None
             self.states = target.embedding.new_zeros(room, target.head.shape[1])  # of the last step
         self._sampler = sampler
         self._graphs: dict[int, torch.cuda.CUDAGraph] | None = None
@@ -95,9 +106,16 @@ class Steps:
     def prefill(self, prompts: Sequence[Prompt]) -> None:
         """Put each slot's tokens into the cache, in packs. A long prompt spans several."""
         pack, used = _empty_pack(), 0
-        for slot, prompt, done in prompts:
+        for number, (slot, prompt, done) in enumerate(prompts):
+            if self._shifts is not None and (vision := self._target.info.vision):
+                for coming in prompts[number : number + _IMAGES_AHEAD]:
+                    vision.begin(coming.tokens)
+                self._shifts[slot] = self._read_images(slot, prompt) if has_images(prompt) else 0
+                done = len(prompt) if has_images(prompt) else done
             if done and self._sampler.penalizes:
-                self._history[slot, :done] = staged(np.array(prompt[:done]), self._target.device)
+                self._history[slot, :done] = staged(
+                    self._target.info.plain(prompt[:done]), self._target.device
+                )
             while count := min(len(prompt) - done, _PREFILL_TOKENS - used):
                 tokens, positions, slots, counts = pack[:, used : used + count]
                 tokens[:], positions[:] = prompt[done : done + count], range(done, done + count)
@@ -108,6 +126,14 @@ class Steps:
                     pack, used = _empty_pack(), 0
         if used:
             self._prefill(pack[:, :used])
+
+    def _read_images(self, slot: int, prompt: list[int]) -> Tensor | int:
+        pack = _empty_pack(len(prompt) + -len(prompt) % _PREFILL_STRIDE)
+        pack[:2, : len(prompt)] = prompt, range(len(prompt))
+        pack[2], pack[3, 0] = slot, len(prompt)
+        _, positions, slots, counts = staged(pack, self._target.device)
+        layout = Layout(positions, slots, counts, self._table, _PREFILL_STRIDE)
+        return read_images(self._target, pack[0], Pass(layout, self._cache), self._taps)
 
     def _prefill(self, pack: Int[np.ndarray, "4 T"]) -> None:
         tokens, positions, slots, counts = staged(pack, self._target.device)
@@ -146,7 +172,8 @@ class Steps:
         tokens, positions, ends, slots, seeds, starts, temperatures = map(torch.as_tensor, rows)
         live = positions != PADDING
         layout = Layout(positions, slots, live.long(), self._table, stride=1)
-        states = final_states(target, tokens, positions, Pass(layout, self._cache), self._taps)
+        rotated = positions if self._shifts is None else positions + self._shifts[slots]
+        states = final_states(target, tokens, rotated, Pass(layout, self._cache), self._taps)
         self.states[:size] = states
         self._remember(tokens, positions, slots)
         logits, sample = logits_of(target, states), operations(target.device).sample
@@ -180,9 +207,9 @@ class Steps:
         return graph
 
 
-def _empty_pack() -> Int[np.ndarray, "4 T"]:
+def _empty_pack(size: int | None = None) -> Int[np.ndarray, "4 T"]:
     """Tokens, and the positions, slots and counts of a `Layout`."""
-    pack = np.zeros((4, _PREFILL_TOKENS), np.int64)
+    pack = np.zeros((4, size or _PREFILL_TOKENS), np.int64)
     pack[1] = PADDING
     return pack
 

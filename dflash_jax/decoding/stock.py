@@ -5,6 +5,7 @@ import transformers
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from dflash_jax.data.image_tokens import has_images
 from dflash_jax.decoding.continuous import free_bytes
 from dflash_jax.decoding.interface import Demand, Request
 from dflash_jax.decoding.logits import History, adjusted
@@ -54,6 +55,9 @@ class StockDecoder:
         for row, request in enumerate(batch):
             ids[row, -request.length :] = torch.tensor(request.prompt)
             mask[row, -request.length :] = 1
+        inputs = {"input_ids": ids.to(target.device)}
+        if target.info.vision and has_images(first.prompt):
+            inputs = target.info.vision.inputs(list(ids.numpy()), target.device, target.dtype)
         _generator_of(target.device).manual_seed(first.seed)
         temperature = first.sampler.temperature
         options = {"temperature": temperature, "top_k": 0} if temperature else {}
@@ -67,7 +71,7 @@ class StockDecoder:
 
         with target.info.handling():
             generated = target.model.generate(
-                input_ids=ids.to(target.device),
+                **inputs,
                 attention_mask=mask.to(target.device),
                 max_new_tokens=max(request.limit for request in batch),
                 max_time=seconds,
@@ -93,6 +97,7 @@ class StockDecoder:
             wider, longer = max(width, request.length), max(limit, request.limit)
             if not batch or (
                 (request.sampler, request.stops) == (batch[0].sampler, batch[0].stops)
+                and has_images(request.prompt) == has_images(batch[0].prompt)
                 and len(batch) < min(self._rows, self._tokens // (wider + longer))
                 and wider + longer <= self._max_length
             ):

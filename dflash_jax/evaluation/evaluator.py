@@ -107,7 +107,8 @@ class Evaluator:
             if not pack.supervised.any():
                 continue
             features = to_jax(source.features(pack), self._device)
-            inputs = jax.device_put((pack.tokens, pack.positions, temperature), self._device)
+            tokens = pack.tokens.clip(min=0)  # nothing reads those of an image's rows
+            inputs = jax.device_put((tokens, pack.positions, temperature), self._device)
             program = functools.partial(self._draft, weights, matrices, features, *inputs)
             hits, ranks = self._hits(program, replay, pack, by_tokens)
             for answer, own in replay.anchors_by_answer(pack):

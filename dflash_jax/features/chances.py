@@ -24,7 +24,7 @@ def penalized_logits(
     info, device, known = target.info, target.head.device, tokens[: at[-1] + 1]
     states = target.final_states(known).to(device)
     ids, last, first = (
-        torch.tensor(x, dtype=torch.long, device=device) for x in (known, at, starts)
+        torch.tensor(x, dtype=torch.long, device=device) for x in (info.plain(known), at, starts)
     )
     for rows, answers in zip(last.split(ROWS), first.split(ROWS), strict=True):
         logits = scaled_and_capped((states[rows] @ target.head.T).float(), info)

@@ -17,8 +17,9 @@ from dflash_jax.target.logits import scaled_and_capped
 from dflash_jax.target.packing.attention import CannotPack
 from dflash_jax.target.verify import routing
 from dflash_jax.target.verify.packable import require_windows, taking_documents
-from dflash_jax.target.verify.rounding import TOLERANCES, relative_errors, rounding
+from dflash_jax.target.verify.rounding import TOLERANCES, probe_tokens, relative_errors, rounding
 from dflash_jax.target.verify.sharpness import calm_attention
+from dflash_jax.target.verify.sight import check_sight
 
 _PROBE = 24  # tokens of the document that is checked
 # Tokens before it. Recurrent layers work in chunks of this many, so the document's sums are then
@@ -36,10 +37,9 @@ class _Probe:
     @torch.no_grad()
     def __init__(self, target: Target, taps: Sequence[int], size: int) -> None:
         self._target, self._length = target, min(_PROBE, size // 2)
-        vocabulary = min(len(target.info.tokenizer), len(target.embedding))
         random = np.random.default_rng(0)
-        self._text = random.integers(vocabulary, size=self._length)
-        self._others = random.integers(vocabulary, size=(2, _LEAD))
+        self._text = probe_tokens(target, random, self._length)
+        self._others = probe_tokens(target, random, 2, _LEAD)
         self._ids = torch.from_numpy(self._text[None]).to(target.device)
         self._taps = torch.tensor(taps, device=target.device)
         with routing.same_experts(target):
@@ -131,6 +131,8 @@ def _choose_extractor(
 ) -> Extractor:
     probe = _Probe(target, taps, size)
     probe.check_matrices()
+    if target.info.vision:
+        check_sight(target, taps)
     try:
         packed = _packed(target, taps, probe)
     except CannotPack as reason:

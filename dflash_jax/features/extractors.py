@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from dflash_jax.data.image_tokens import has_images
 from dflash_jax.data.packs import Pack
 from dflash_jax.features.leads import Leads
 from dflash_jax.features.sources import FeatureSource
@@ -29,20 +30,43 @@ class Extractor(FeatureSource):
     def __init__(self, target: Target, taps: Sequence[int]) -> None:
         # A graph has only the addresses of the weights, so this also keeps them from being freed.
         self._target, self._taps, self._leads = target, taps, Leads(target, taps)
+        self._coming: Iterator[Pack] = iter(())
 
     @abc.abstractmethod
     def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]: ...
 
     def features(self, pack: Pack) -> Float[Tensor, "T F"]:
-        if not pack.leads:
+        """Documents with a lead or with images pass through the target one by one."""
+        self._look_ahead()
+        if not (pack.leads or has_images(pack.tokens)):
             return self._packed(pack)
-        size, width = len(pack.tokens), len(self._taps) * self._target.head.shape[1]
-        has_whole = not all(map(len, pack.leads))
-        found = self._packed(pack) if has_whole else self._target.embedding.new_zeros(size, width)
-        for tokens, span in pack.whole_documents():
-            if len(tokens) > (count := span.stop - span.start):
-                found[span] = self._leads.features(tokens, count, size)
+        size, width, every = (
+            len(pack.tokens),
+            len(self._taps) * self._target.head.shape[1],
+            pack.whole_documents(),
+        )
+        apart = [(x, at) for x, at in every if len(x) > at.stop - at.start or has_images(x)]
+        found = self._target.embedding.new_zeros(size, width)
+        if len(apart) < len(every):
+            found = self._packed(pack._replace(tokens=pack.tokens.clip(min=0)))
+        for tokens, span in apart:
+            if has_images(tokens):
+                found[span] = self._target.tap_document(self._taps, tokens)[
+                    span.start - span.stop :
+                ]
+            else:
+                found[span] = self._leads.features(tokens, span.stop - span.start, size)
         return found
+
+    def expect(self, packs: Iterable[Pack]) -> None:
+        self._coming = iter(packs)
+        self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        """Other threads decode a pack's images while the GPU is at the one before."""
+        if (vision := self._target.info.vision) and (pack := next(self._coming, None)):
+            for tokens, _ in pack.whole_documents():
+                vision.begin(tokens)
 
     def _packed(self, pack: Pack) -> Float[Tensor, "T F"]:
         return self(pack.tokens, pack.positions)

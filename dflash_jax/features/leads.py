@@ -17,7 +17,7 @@ from dflash_jax.errors import lacks_memory
 from dflash_jax.logs import log
 from dflash_jax.target.gpus import staged
 from dflash_jax.target.load import Target
-from dflash_jax.target.verify.rounding import relative_errors, rounding
+from dflash_jax.target.verify.rounding import probe_tokens, relative_errors, rounding
 
 _CHUNK = 4096  # tokens in a pass
 _LEAST_SHARED = 1024
@@ -47,9 +47,7 @@ class Leads:
     def features(self, tokens: Ids, count: int, most: int) -> Float[Tensor, "count F"]:
         """Those of a document's last `count` tokens. No call asks for more than `most`."""
         if not self._can_go_on:
-            return self._target.tap(self._taps, staged(tokens[None], self._target.device))[
-                0, -count:
-            ]
+            return self._target.tap_document(self._taps, tokens)[-count:]
         start = self._start_of(tokens, most)
         return self._go_on(start._replace(cache=copy.deepcopy(start.cache)), tokens, count).features
 
@@ -90,8 +88,8 @@ class Leads:
     def _can_go_on(self) -> bool:
         """Whether a document in pieces gets the features that it gets whole."""
         target = self._target
-        tokens = np.random.default_rng(0).integers(len(target.info.tokenizer), size=96)
-        whole = target.tap(self._taps, staged(tokens[None], target.device))[0]
+        tokens = probe_tokens(target, np.random.default_rng(0), 96)
+        whole = target.tap_document(self._taps, tokens)
         try:
             pieces = self._go_on(self._empty(), tokens, len(tokens), chunk=32).features
             error = relative_errors(pieces[32:], whole[32:]).median()

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from dflash_jax.config.schema import Config
-from dflash_jax.data.chats import Chat, Forms, report_unused
+from dflash_jax.data.chats import Chat, report_unused
 from dflash_jax.data.messages import LOGGED, Message, answer_places, with_last_turn
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.data.sources import Dataset, Files
@@ -125,7 +125,7 @@ class _Answering:
 
     def __init__(self, config: Config, data: Dataset, journal: Journal, shuffled: bool) -> None:
         self._config, self._data, self.journal, self._shuffled = config, data, journal, shuffled
-        self._forms, self._done = Forms(data.columns), set[int]()
+        self._forms, self._done = data.forms(), set[int]()
         self._known_good: Chat | None = None
         self.skipped, self.total = Skipped(), 0
         self._cut = self._other_tools = self._stopped = 0

@@ -21,7 +21,8 @@ from typing import IO, Any, NamedTuple
 
 from dflash_jax.config.schema import Config
 from dflash_jax.data.chats import GROUP, Chat
-from dflash_jax.data.messages import LOGGED, answer_places, tools_of, with_last_turn
+from dflash_jax.data.image_parts import as_parts
+from dflash_jax.data.messages import LOGGED, answer_places, messages_of, tools_of, with_last_turn
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import Dataset
 from dflash_jax.data.written import WRITTEN, attached, detached
@@ -115,7 +116,7 @@ class Journal:
 
     def add(self, source_row: int, chat: Chat, labels: dict[str, str] | None = None) -> None:
         messages, records = detached(chat.messages)
-        row: dict[str, Any] = {"messages": messages, "tools": chat.tools}
+        row: dict[str, Any] = {"messages": list(map(as_parts, messages)), "tools": chat.tools}
         row |= (
             {"chat_template_kwargs": chat.variables, GROUP: chat.group and f"{chat.group:016x}"}
             | (labels or {})
@@ -190,7 +191,10 @@ def _keys(chat: Chat) -> list[str]:
 
 
 def _chat_of(row: dict[str, Any]) -> Chat:
-    messages = attached(row["messages"], row.get(WRITTEN) or ())
+    own = [
+        m if isinstance(m["content"], str) else messages_of([m], set())[0] for m in row["messages"]
+    ]
+    messages = attached(own, row.get(WRITTEN) or ())
     return Chat(messages, tools_of(row.get("tools")), row.get("chat_template_kwargs"))
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from dflash_jax.config.sampler import Sampler, served_sampler, stated_in
 from dflash_jax.config.schema import Config
 from dflash_jax.data.chats import Chat
+from dflash_jax.data.image_parts import images_of
 from dflash_jax.data.messages import Message, messages_of
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.templates.rendering import run_variables
@@ -172,6 +173,8 @@ class Servers:
 
     def _by_text(self, question: Question, endpoint: Endpoint, asked: dict[str, Any]) -> Message:
         assert self._completions
+        if images_of(question.history.messages):
+            raise BadRow("not_text", "a server is sent images only without target.chat_template")
         prompt, limit, stops, sampler = self._completions.of(question)
         body = {"model": self._model, "prompt": prompt, "max_tokens": limit}
         body |= sampler.fields() | {"stop_token_ids": sorted(stops)}

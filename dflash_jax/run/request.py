@@ -7,12 +7,12 @@ from pathlib import Path
 
 from dflash_jax.config.keys import Settings, build
 from dflash_jax.config.schema import TO_BE_GIVEN, Config
-from dflash_jax.data.chats import Chat, Forms
+from dflash_jax.data.chats import Chat
 from dflash_jax.data.growing import Lines
 from dflash_jax.data.messages import answer_places, has_words
 from dflash_jax.data.records import Records
 from dflash_jax.data.rows import BadRow
-from dflash_jax.data.sources import Dataset, Files, find_data, reading
+from dflash_jax.data.sources import Dataset, Files, find_data, reading, with_vision
 from dflash_jax.errors import UserError
 from dflash_jax.run.decisions import Decisions
 from dflash_jax.run.folder import RunFolder
@@ -84,7 +84,7 @@ def read_request(given: Settings, rows: Records | None, instead: str | None = No
     if data and asked.data.weights and len(asked.data.weights) != len(data.sources):
         raise UserError(f"data.weights needs one number for each of {len(data.sources)} sources.")
     eval_data = (
-        find_data("data.eval_path", asked.data.eval_path, columns=asked.data.columns)
+        find_data("data.eval_path", asked.data.eval_path, **reading(asked.data) | {"where": None})
         if asked.data.eval_path
         else None
     )
@@ -99,6 +99,8 @@ def read_request(given: Settings, rows: Records | None, instead: str | None = No
             "on each source, and train on its files."
         )
     derived["data.answers"] = "target" if writes else "keep"
+    if not folder.has_checkpoint():
+        settings = with_vision(settings, data, eval_data)
     return RunRequest(settings | derived, folder, data, eval_data, writes, head_bytes)
 
 
@@ -138,14 +140,14 @@ def dataset_of(config: Config, rows: Records | None) -> Dataset | None:
 def _wants_answers(config: Config, data: Dataset | None) -> bool:
     if not data or config.data.answers:
         return not data or config.data.answers == "target"
-    forms, has_prompts = Forms(data.columns), False
+    forms, has_prompts = data.forms(), False
     seen = collections.Counter[int]()
     for source, row in dataclasses.replace(data, max_rows=None).rows():
         seen[source] += 1
         if seen[len(data.sources) - 1] > _SAMPLED_ROWS:
             break
         try:
-            example = forms.read(row) if seen[source] <= _SAMPLED_ROWS else None
+            example = forms.example_of(row.parse()) if seen[source] <= _SAMPLED_ROWS else None
         except BadRow:
             continue
         if example and not (isinstance(example, Chat) and _awaits_answers(example)):

@@ -17,6 +17,7 @@ from dflash_jax.logs import log
 from dflash_jax.run.placement import gpus_for_writing
 from dflash_jax.target.info import TargetInfo
 from dflash_jax.target.load import Target, dtype_for
+from dflash_jax.target.vision import takes_images
 
 Replicas = dict[tuple[int, ...], Target]  # by their GPUs
 
@@ -34,6 +35,10 @@ def job_of(
     """Without `prompts` the target writes its own."""
     if prompts:
         return answering(config, prompts, path, shuffled)
+    if takes_images(info.wrapper):
+        log.info(
+            "the target takes images, but writes only text. For images, give prompts with --data"
+        )
     return prompting(config, info.encoder(config.data, info.longest_document, True).template, path)
 
 

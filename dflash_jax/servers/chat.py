@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dflash_jax.data.chats import Chat
+from dflash_jax.data.image_parts import as_parts
 from dflash_jax.data.messages import quoted_arguments
 from dflash_jax.data.templates.rendering import merged
 from dflash_jax.data.written import WRITTEN
@@ -16,7 +17,11 @@ def chat_request(
 ) -> dict[str, Any]:
     """`fields` say how the answer is sampled, and how long it may be."""
     messages = [
-        {key: value for key, value in quoted_arguments(message).items() if key not in _OURS}
+        {
+            key: value
+            for key, value in as_parts(quoted_arguments(message)).items()
+            if key not in _OURS
+        }
         for message in chat.messages
     ]
     body = {"model": model, "messages": messages, **fields}

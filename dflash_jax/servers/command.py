@@ -43,6 +43,7 @@ def serve_command(asked: TargetConfig, layers: list[int], gpus: int = 1) -> str:
         "--no-enable-prefix-caching",  # some releases hand out too few rows after a hit
         *("--max-model-len", "auto"),  # the longest that fits
         *["--tensor-parallel-size", str(gpus)] * (gpus > 1),
+        *["--enable-scale-out"] * bool(asked.vision),  # the route that takes tokens with images
         *["--trust-remote-code"] * asked.trust_remote_code,
     ]
     return shlex.join(words)

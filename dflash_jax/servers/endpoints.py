@@ -98,6 +98,10 @@ class Endpoint:
     def post(self, route: str, body: dict[str, Any]) -> httpx.Response:
         return self._send("POST", f"{self.url}/{route}", json=body)
 
+    def post_beside(self, route: str, body: dict[str, Any]) -> httpx.Response:
+        """To a route outside the OpenAI API."""
+        return self._send("POST", f"{str(self.url).removesuffix('/v1')}/{route}", json=body)
+
     def get(self, url: str) -> httpx.Response:
         return self._send("GET", url, timeout=_BRIEF)
 

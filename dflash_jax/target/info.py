@@ -9,16 +9,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import transformers
+from jaxtyping import Int
 
 from dflash_jax.config.sampler import Sampler, served_sampler
 from dflash_jax.config.schema import NO_TEMPLATE, DataConfig, ServingConfig, TargetConfig
 from dflash_jax.data.encoder import Encoder
+from dflash_jax.data.image_tokens import Tokens, plain
 from dflash_jax.errors import UserError, first_line, lacks_memory
 from dflash_jax.files import ADAPTER_CONFIG, read_json
 from dflash_jax.logs import log
 from dflash_jax.target import adapter as adapters
 from dflash_jax.target.templates import chat_template
+from dflash_jax.target.vision import Vision, takes_images
 
 # Keys of a config that change no hidden state.
 _INERT = re.compile(
@@ -51,6 +55,7 @@ class TargetInfo:
     template: str | None = None  # `target.chat_template`, with a file's whole path
     adapter: adapters.Adapter | None = None  # to merge into its base
     in_fp8: bool = False  # whether its layers' products are to run so
+    vision: Vision | None = None  # if images are to be read
     generation: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # as engines read it
 
     @property
@@ -159,6 +164,10 @@ class TargetInfo:
             found.pop("max_position_embeddings", None)
         return json.loads(json.dumps(found, default=str))
 
+    def plain(self, tokens: Tokens) -> Int[np.ndarray, " length"]:
+        """With the target's own token in the rows of images."""
+        return plain(tokens, self.vision.token if self.vision else 0)
+
     def sampler(self, asked: ServingConfig) -> Sampler:
         return served_sampler(asked, self.generation, self.stored_as[0])
 
@@ -180,6 +189,7 @@ class TargetInfo:
             self.config.vocab_size,
             asked.template_args,
             is_plain=self.template == NO_TEMPLATE,
+            vision=self.vision,
         )
         for key in () if quietly else encoder.template.idle_settings():
             log.warning("%s has no effect on the prompts of this chat template", key)
@@ -230,6 +240,16 @@ def target_of(asked: TargetConfig, with_tokenizer: bool = True, to_load: bool = 
         )
     if asked.precision:
         _check_fp8(asked)
+    if asked.vision and info.tokenizer and takes_images(info.wrapper):
+        name, revision = info.stored_as
+        vision = Vision(name, {"revision": revision or "main"}, info.wrapper, info.tokenizer)
+        loader = transformers.AutoModelForImageTextToText
+        if info.adapter and info.loader is not loader:
+            raise UserError(
+                f"The data has images, and {info.name} adapts the text model alone. Merge it into "
+                "the whole model, or skip those rows with target.vision=false."
+            )
+        info = dataclasses.replace(info, vision=vision, loader=loader)
     return dataclasses.replace(info, in_fp8=bool(asked.precision))
 
 

@@ -13,11 +13,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dflash_jax.config.schema import TargetConfig
+from dflash_jax.data.image_tokens import has_images
 from dflash_jax.errors import UserError, lacks_memory
 from dflash_jax.logs import log
 from dflash_jax.target import fp8
 from dflash_jax.target.adapter import merged, without_adapter
 from dflash_jax.target.fused import fused_forwards
+from dflash_jax.target.gpus import staged
 from dflash_jax.target.info import USE_SERVERS, TargetInfo, load_error
 from dflash_jax.target.packing import delta
 from dflash_jax.target.packing.attention import PACKED
@@ -188,8 +190,33 @@ class Target:
         return torch.cat(states, dim=-1)
 
     def final_states(self, tokens: Int[np.ndarray, " T"]) -> Float[Tensor, "T H"]:
-        ids = torch.tensor(tokens, dtype=torch.long, device=self.device)
-        return self.tap([self.info.depth], ids[None])[0]
+        return self.tap_document([self.info.depth], tokens)
+
+    @torch.no_grad()
+    def tap_document(
+        self, taps: Sequence[int], tokens: Int[np.ndarray, " T"]
+    ) -> Float[Tensor, "T F"]:
+        """One document by the model's own code. With images that is the whole model's.
+
+        A tap is then the next layer's input, as in engines: DeepStack adds to it between layers.
+        """
+        if not has_images(tokens):
+            return self.tap(taps, staged(tokens[None], self.device))[0]
+        assert self.info.vision
+        states: list[Tensor] = []
+
+        def keep(module: Any, args: Any, named: dict[str, Any]) -> None:
+            states.append((args[0] if args else named["hidden_states"]).to(self.device))
+            if len(states) == len(taps):
+                raise _LastTap
+
+        inputs = self.info.vision.inputs([tokens], self.device, self.dtype)
+        with contextlib.ExitStack() as hooks, contextlib.suppress(_LastTap):
+            for layer in set(taps) - {len(self.layers)}:
+                following = self.layers[layer + 1]
+                hooks.enter_context(following.register_forward_pre_hook(keep, with_kwargs=True))
+            keep(None, self.model.base_model(**inputs, use_cache=False)[:1], {})
+        return torch.cat(states, dim=-1)[0]
 
     @contextlib.contextmanager
     def packing(self) -> Iterator[None]:

@@ -48,7 +48,7 @@ def test_a_worked_solution_goes_before_the_bare_answer():
     assert Forms().example_of({"problem": "Q", "answer": "7", "solution": "A"}) == Chat([Q, A])
 
 
-@pytest.mark.parametrize("column", ["image", "images", "audio", "videos"])
+@pytest.mark.parametrize("column", ["audio", "videos"])
 def test_a_row_with_media_is_not_trained_without_them(column):
     with pytest.raises(BadRow, match="not_text"):
         Forms().example_of({"messages": [Q, A], column: ["a.bin"]})

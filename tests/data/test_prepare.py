@@ -55,7 +55,7 @@ def test_bad_rows_are_counted_and_shown(path, caplog):
         (b"[" * 101 + b"]" * 101, "too_deep"),
         (b'{"input_ids": [1, 264], "loss_mask": [1, 1]}', "bad_tokens"),
         (b'{"input_ids": [1, 2]}', "bad_tokens"),
-        (b'[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]', "not_text"),
+        (b'[{"role": "user", "content": [{"type": "input_audio"}]}]', "not_text"),
         (b"7", "unknown_form"),
         (b'{"messages": [7]}', "bad_message"),
         (json.dumps(chat("caf?", "b")).encode().replace(b"?", b"\xe9"), "bad_encoding"),

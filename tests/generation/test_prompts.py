@@ -3,7 +3,6 @@
 import collections
 import inspect
 import random
-import shutil
 
 import pytest
 import transformers
@@ -17,7 +16,7 @@ from dflash_jax.generation.openings import Opening
 from dflash_jax.generation.user_turns import UserTurns
 from tests.command_line import invoke, refusal
 from tests.mock_server import written
-from tests.tiny_models import HOSTILE, make_tokenizer
+from tests.tiny_models import HOSTILE, make_tokenizer, save_target
 
 
 def generate_prompts(target, out, rows, *more):
@@ -102,7 +101,7 @@ def test_where_the_template_has_tools_a_call_gets_a_result_and_an_answer(tiny, s
             )
 
     server.answers, server.odd = lambda body: f"Text {body['seed']}.", Calling()
-    shutil.copytree(tiny / "model", model := tmp_path / "model")
+    model = save_target(tmp_path / "model", max_position_embeddings=4096)
     (model / "chat_template.jinja").write_text(trl.chat_template_utils.qwen3_chat_template)
     rows, _ = generate_prompts(model, tmp_path / "out.jsonl", 120, "--server", server.url)
     with_tools = [row for row in rows if row["category"] == "tools"]

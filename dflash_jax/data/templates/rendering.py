@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dflash_jax.data.image_parts import as_parts
 from dflash_jax.data.messages import Message, quoted_arguments
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import UserError, first_line
@@ -93,7 +94,10 @@ class Renderer:
         return self._render(messages, generation_prompt=False)
 
     def _render(self, given: Sequence[Message], generation_prompt: bool) -> str:
-        messages, variables = [self._dialect(_aliased(m)) for m in given], dict(self._variables)
+        messages, variables = (
+            [as_parts(self._dialect(_aliased(m)), for_template=True) for m in given],
+            dict(self._variables),
+        )
         try:
             own, prefix = self._tokenizer.get_chat_template(tools=self._tools), ""
             if (day := variables.pop(DAY, None)) and "strftime_now" in own:

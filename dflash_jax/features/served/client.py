@@ -17,6 +17,8 @@ from torch import Tensor
 
 from dflash_jax.config.sampler import GREEDY
 from dflash_jax.config.schema import Config
+from dflash_jax.data.image_tokens import has_images
+from dflash_jax.data.images import as_data_url
 from dflash_jax.data.rows import BadRow
 from dflash_jax.decoding.interface import Request
 from dflash_jax.errors import UserError, first_line
@@ -43,6 +45,7 @@ _PROBE_TOKENS, _TOP = 16, 10
 _LOG_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.25, torch.bfloat16: 0.25}
 _BETWEEN_SERVERS = 0.15  # relative error; 64 layers in bf16 round by 0.1
 # vLLM keeps no states for a whole batch once a request in it has no room for a drafted token.
+_NO_PARAMETERS = "repeat_penalty", "return_token_ids"  # of a request, which vLLM's sampler lacks
 _SPARE_POSITIONS = 2
 _POLL = 0.02  # seconds
 _LAST_REPLIES = 10.0  # seconds to wait for them, so that their files can be deleted
@@ -215,7 +218,7 @@ class Client:
                 f"{endpoint.url} gives states of {list(states.shape)} in {states.dtype}, not of "
                 f"{shape} in 16 or 32 bits"
             )
-        if len(states) != len(tokens) or echoed != tokens:
+        if len(states) != len(tokens) or echoed != self._info.plain(tokens).tolist():
             raise TransientError("its file holds other tokens than were sent")
         sizes = states.abs().amax(-1)
         if not (sizes.isfinite() & (sizes > 0)).all():
@@ -243,8 +246,17 @@ class Client:
         return tokens
 
     def _post(self, endpoint: Endpoint, server: _Server, prompt: list[int], **asked: Any) -> Any:
-        body = {"model": server.model, "prompt": prompt, "request_id": files.request_id()}
-        return endpoint.post("completions", body | GREEDY.fields() | asked)
+        body: dict[str, Any] = {"model": server.model, "request_id": files.request_id()}
+        if not (self._info.vision and has_images(prompt)):
+            return endpoint.post("completions", body | {"prompt": prompt} | GREEDY.fields() | asked)
+        body["token_ids"], images = self._info.vision.collapsed(prompt)
+        body["content_parts"] = [{"type": "image_url", "url": as_data_url(x)} for x in images]
+        fields = GREEDY.fields() | asked
+        body["sampling_params"] = {k: v for k, v in fields.items() if k not in _NO_PARAMETERS}
+        try:
+            return endpoint.post_beside("inference/v1/generate", body)
+        except UnusableServer:
+            raise self._refusal(f"{endpoint.url} takes no tokens with images") from None
 
     def _sweep(self) -> None:
         for folder in list(self._folders):

@@ -141,7 +141,7 @@ class Batches:
         indices = step * count + np.arange(plan.packs)
         batch = Batch(
             features=sharding.assemble(features, mesh, SPLIT),
-            tokens=split([pack.tokens for pack in packs]),
+            tokens=split([pack.tokens.clip(min=0) for pack in packs]),
             supervised=split([pack.supervised for pack in packs]),
             positions=split([pack.positions for pack in packs]),
             anchor_seed=split(

@@ -103,6 +103,8 @@ def _tokenize(
     cluster.barrier()
     if not cluster.is_leader:
         store = TokenStore(folder.tokens)
+        if encoder.vision:
+            encoder.vision.shelf.mount(folder.tokens)
 
     pack_tokens, fit = job.info.lengths(asked).pack_tokens, job.decisions.fit
     most_prompts = fit.eval_prompts if fit else None

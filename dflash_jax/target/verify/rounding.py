@@ -1,5 +1,6 @@
 """How far two right paths through a target may differ."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -8,6 +9,15 @@ from dflash_jax.target.load import Target
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 # In fp8 two right paths differ five to seven times as much as in bf16, by up to 0.055·√depth.
 _FP8_FACTOR = 4
+
+
+def probe_tokens(target: Target, dice: np.random.Generator, *shape: int) -> np.ndarray:
+    """Random ones, but none that a wrapper would take for the place of an image or a sound."""
+    tokens = dice.integers(min(len(target.info.tokenizer), len(target.embedding)), size=shape)
+    places = [
+        getattr(target.info.wrapper, f"{x}_token_id", None) for x in ("image", "video", "audio")
+    ]
+    return np.where(np.isin(tokens, [x for x in places if x is not None]), 0, tokens)
 
 
 def relative_errors(ours: Tensor, own: Tensor) -> Tensor:

@@ -1,0 +1,172 @@
+"""A target's image processor: the tokens that an image becomes, and the pixels for its tower."""
+
+import collections
+import concurrent.futures
+import copy
+import functools
+import inspect
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL.Image
+import torch
+import transformers
+from torch import Tensor
+
+from dflash_jax.data.image_tokens import ImageShelf, Tokens, images_in, name_of, plain, rows_of
+from dflash_jax.data.images import decoded
+from dflash_jax.data.rows import BadRow
+from dflash_jax.errors import UserError, first_line
+
+_AHEAD = 32  # images whose pixels are made before they are needed
+_TYPES = "token_type_ids", "mm_token_type_ids"  # which say of each token whether it is an image's
+
+
+class _Expansion(NamedTuple):
+    text: str  # that takes the place of a template's placeholder
+    before: int  # tokens of it before the first row
+    rows: int
+    after: int
+
+
+class Vision:
+    """It is pickled for workers, each of which builds its own processor."""
+
+    def __init__(self, model: str, options: dict[str, Any], config: Any, tokenizer: Any) -> None:
+        self._model, self._options, self._config, self._tokenizer = (
+            model,
+            options,
+            config,
+            tokenizer,
+        )
+        self.shelf = ImageShelf()
+        self.placeholder: str = str(self._processor.image_token)
+        self.token: int = tokenizer.convert_tokens_to_ids(self.placeholder)
+        self._expansions: dict[tuple[int, int], _Expansion] = {}
+        self._begun = collections.OrderedDict[tuple[int, ...], concurrent.futures.Future[Any]]()
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {k: v for k, v in vars(self).items() if k not in ("_processor", "_threads")}
+        return own | {"_begun": collections.OrderedDict()}
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that decides what an image becomes."""
+        stated = self._processor.image_processor.to_dict()
+        return [{k: v for k, v in stated.items() if not k.endswith(("_type", "_class"))}]
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        """Without its parts for video and audio, which would need further packages."""
+        try:
+            whole = transformers.PROCESSOR_MAPPING[type(self._config)]
+            lenient = type(whole.__name__, (whole,), {"check_argument_for_proper_class": _any_part})
+            stated, _ = whole.get_processor_dict(self._model, **self._options)
+            known = inspect.signature(whole.__init__).parameters
+            parts = dict.fromkeys(whole.get_attributes()) | {
+                "image_processor": transformers.AutoImageProcessor.from_pretrained(
+                    self._model, **self._options
+                ),
+                "tokenizer": copy.deepcopy(self._tokenizer),  # some add tokens to it
+            }
+            return lenient(**{k: v for k, v in stated.items() if k in known} | parts)
+        except Exception as error:  # transformers and the hub raise many kinds
+            raise UserError(
+                f"The data has images, but the image processor of {self._model} cannot be loaded: "
+                f"{first_line(error).rstrip('.')}. To skip those rows, set target.vision=false."
+            ) from None
+
+    def expand(self, prompt: str, images: Sequence[bytes]) -> tuple[str, list[int]]:
+        """The prompt as the processor would write it, and the tokens for its images' rows."""
+        first, *rest = prompt.split(self.placeholder)
+        if len(rest) != len(images):
+            raise BadRow(
+                "template", f"the prompt has places for {len(rest)} of its {len(images)} images"
+            )
+        parts, rows = [first], []
+        for data, following in zip(images, rest, strict=True):
+            expansion = self._expansion(_size_of(data))
+            self.shelf.put(name := name_of(data), data)
+            parts += [expansion.text, following]
+            rows += rows_of(name, expansion.rows)
+        return "".join(parts), rows
+
+    def collapsed(self, tokens: Tokens) -> tuple[list[int], list[bytes]]:
+        """The tokens with one placeholder for each image, as engines take them; and the images."""
+        kept, images = np.ones(len(tokens), bool), []
+        for name, rows in images_in(tokens):
+            images.append(self.shelf.get(name))
+            _, before, _, after = self._expansion(_size_of(images[-1]))
+            kept[rows[0] - before : rows[-1] + 1 + after], kept[rows[0]] = False, True
+        return plain(tokens, self.token)[kept].tolist(), images
+
+    def begin(self, tokens: Tokens) -> None:
+        """Starts on the pixels of a prompt that is to come."""
+        if (names := _names(tokens)) and names not in self._begun:
+            self._begun[names] = self._threads.submit(self._pixels, [names])
+        while len(self._begun) > _AHEAD:
+            self._begun.popitem(last=False)[1].cancel()
+
+    def inputs(
+        self, rows: Sequence[Tokens], device: torch.device, dtype: torch.dtype
+    ) -> dict[str, Tensor]:
+        """The whole model's arguments for rows of equal length, each of which has images."""
+        names = list(map(_names, rows))
+        begun = self._begun.pop(names[0], None) if len(rows) == 1 else None
+        found, ids = dict(begun.result() if begun else self._pixels(names)), np.stack(rows)
+        found.pop("attention_mask", None)
+        found |= {key: torch.from_numpy(ids < 0).long() for key in found.keys() & _TYPES}
+        ids = np.where(ids == self.token, 0, ids)  # the model refuses a place that has no image
+        found["input_ids"] = torch.from_numpy(plain(ids, self.token))
+        return {
+            key: value.to(device, dtype if value.is_floating_point() else None)
+            for key, value in found.items()
+        }
+
+    @functools.cached_property
+    def _threads(self) -> concurrent.futures.Executor:
+        return concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8), "images")
+
+    def _pixels(self, names: Sequence[Sequence[int]]) -> Any:
+        return self._processed([[decoded(self.shelf.get(name)) for name in row] for row in names])
+
+    def _processed(self, images: list[list[PIL.Image.Image]]) -> Any:
+        text = [self.placeholder * len(row) for row in images]
+        padding = {"padding": True} if len(images) > 1 else {}
+        return self._processor(
+            text=text, images=images, add_special_tokens=False, return_tensors="pt", **padding
+        )
+
+    def _expansion(self, size: tuple[int, int]) -> _Expansion:
+        if size not in self._expansions:
+            try:
+                ids = self._processed([[PIL.Image.new("RGB", size)]])["input_ids"][0].tolist()
+            except ValueError as error:
+                raise BadRow(
+                    "bad_image", f"the target does not take it: {first_line(error)}"
+                ) from None
+            if len(rows := np.flatnonzero(np.array(ids) == self.token).tolist()) < 2:
+                raise BadRow("bad_image", "it is too small for the target")
+            text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            self._expansions[size] = _Expansion(text, rows[0], len(rows), len(ids) - 1 - rows[-1])
+        return self._expansions[size]
+
+
+def takes_images(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _names(tokens: Tokens) -> tuple[int, ...]:
+    return tuple(name for name, _ in images_in(tokens))
+
+
+@functools.lru_cache(maxsize=64)
+def _size_of(data: bytes) -> tuple[int, int]:
+    """It decodes the image, so that a damaged one loses its row and not the run."""
+    return decoded(data).size
+
+
+def _any_part(*_: Any) -> None:
+    return None
