@@ -70,7 +70,8 @@ def rows(folder, rng):
     from dflash_jax.data.prepare import open_store
     from dflash_jax.data.sources import find_data
     from tests.data.test_sources import parquet, zstd
-    from tests.data.test_templates import WITH_TOOLS, encoder_of, reasoning
+    from tests.data.test_templates import reasoning
+    from tests.real_templates import WITH_TOOLS, encoder_of
 
     seeds = [
         WITH_TOOLS,

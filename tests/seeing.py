@@ -8,7 +8,7 @@ import PIL.Image
 import torch
 import transformers
 
-from tests.data.test_templates import FOLDER
+from tests.real_templates import source_of
 from tests.tiny_models import GEMMA4, HYBRID, SHAPE, make_tokenizer
 
 _QWEN = (
@@ -67,7 +67,7 @@ def save_seeing_target(folder, kind):
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **ids)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     template = {"qwen3_5": "qwen3_5_nothink"}.get(kind, kind)
-    source = (FOLDER / f"{template}.jinja").read_text()
+    source = source_of(template)
     tokenizer = make_tokenizer(
         source, (*(_GEMMA if kind == "gemma4" else _QWEN), "<|unused|>", "<pad>")
     )

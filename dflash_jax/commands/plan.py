@@ -69,7 +69,8 @@ def plan(
     machine = Machine(name, gpu, gpus, rented.hosts)
     is_written = request.writes and request.folder.has_checkpoint()
     info = target_of(config.target, with_tokenizer=bool(request.given_data) or is_written)
-    request = dataclasses.replace(request, writes=request.writes and not exists)
+    if exists:
+        request = dataclasses.replace(request.with_settings({"data.answers": "keep"}), writes=False)
     job = settle(request, info, machine, tokens)
     estimator = Estimator(job.config, info, machine, job.existing)
     with tempfile.TemporaryDirectory() as scratch:

@@ -54,6 +54,16 @@ TARGETS: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "num_experts": 128,
     },
+    "qwen3-vl-8b": {
+        "model_type": "qwen3_vl",
+        "text_config": {
+            "intermediate_size": 12288,
+            "num_hidden_layers": 36,
+            "num_key_value_heads": 8,
+        },
+        "vision_config": {"out_hidden_size": 4096},
+        "image_token_id": 4,
+    },
     "tiny": {
         "model_type": "qwen3",
         "hidden_size": 64,

@@ -1,16 +1,19 @@
 """Speed at real shapes with random weights, beside the peers and vLLM where they are installed.
 
-    python -m scripts.benchmarks.speed DIR [PART...] [--shape qwen3-8b] [--vllm COMMAND]
+    python -m scripts.benchmarks.speed DIR [PART...] [KEY=VALUE...] [--shape NAME] [--vllm COMMAND]
 
     step          our optimizer step with the paper's recipe
     peers         the same step in SpecForge and speculators (scripts/references.txt)
     writing       `generate`
     vllm-writing  vLLM on the same workload
     training      `train`, with the target on the same GPU
+    job           the same on chats that it writes as it trains, for six epochs
+    agents        the same on logs with a long system prompt
+    images        the same with an image in each chat; it needs --shape qwen3-vl-8b
     serving       the estimated speed-up beside vLLM's
 
 It prints a line of JSON for each measurement, with "error" where one could not run, and then exits
-with 1. Each has a process of its own. DIR takes the servers' logs and, for `training`, the model.
+with 1. Each has a process of its own. DIR takes the servers' logs. Settings are `train`'s.
 """
 
 import argparse
@@ -33,7 +36,8 @@ import dflash_jax
 from scripts.benchmarks import servers
 from scripts.benchmarks.shapes import TARGETS
 
-PARTS = "step", "peers", "writing", "vllm-writing", "training", "serving"
+TRAINING = "training", "job", "agents", "images"
+PARTS = "step", "peers", "writing", "vllm-writing", *TRAINING, "serving"
 Row = dict[str, Any]
 
 
@@ -71,12 +75,9 @@ def measure(part: str, case: Row, args: argparse.Namespace) -> Iterable[Row]:
         if not importlib.util.find_spec(case["trainer"]):
             return [{"skipped": "it is not installed"}]
         return [apart("scripts.benchmarks.peers:measure", case["trainer"], shape)]
-    if part == "training":
-        from scripts.benchmarks import training
-
-        if not training.chats_of(shape, folder).exists():
-            apart("scripts.benchmarks.training:write_inputs", shape, folder)
-        return [training.measure(shape, precision, folder)]
+    if part in TRAINING:
+        given = part, shape, precision, folder, args.settings, args.chats
+        return [apart("scripts.benchmarks.training:measure", *given)]
 
     if not shutil.which(args.vllm[0]):
         return [{"skipped": f"{args.vllm[0]} is not installed; --vllm names another command"}]
@@ -100,7 +101,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
-    parser.add_argument("parts", nargs="*", help="default: all")
+    parser.add_argument("parts", nargs="*", help="default: all but images")
     parser.add_argument("--shape", choices=TARGETS, default="qwen3-8b")
     parser.add_argument("--vllm", type=shlex.split, default="vllm", metavar="COMMAND")
     for flag, choices in {"--precision": "bf16 fp8", "--peers": "specforge speculators"}.items():
@@ -108,14 +109,17 @@ def main() -> None:
     parser.add_argument(
         "--concurrency", type=int, nargs="+", default=[1024, 512, 256], help="of vllm-writing"
     )
+    parser.add_argument("--chats", type=int, help="of the parts that train")
     args = parser.parse_intermixed_args()
+    args.settings = [word for word in args.parts if "=" in word]
+    args.parts = [word for word in args.parts if "=" not in word]
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
     args.folder.mkdir(parents=True, exist_ok=True)
     servers.exit_on_termination()
 
     failed = False
-    for part in args.parts or PARTS:
+    for part in args.parts or [part for part in PARTS if part != "images"]:
         for case in cases(part, args):
             for row in or_its_error(part, case, args):
                 where = {"gpu": gpu_name(), "release": dflash_jax.__version__}

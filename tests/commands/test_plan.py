@@ -28,6 +28,8 @@ def qwen3_8b(tmp_path_factory):
 
 
 def plan(tiny, model, *words):
+    """With a drafter of the paper's size, however few the chats are."""
+    words = *words, "train.follow_budget=false"
     result = invoke("plan", "--target", model, "--data", tiny / "chats.jsonl", *words)
     assert result.exit_code == 0, result.output
     return result.stdout
@@ -148,7 +150,7 @@ def test_tokens_give_the_whole_job_and_its_cost(config_alone):
 def test_minutes_are_filled_and_too_few_are_refused(config_alone):
     job = planned(config_alone, "--minutes", 30)["job"]
     assert job["seconds"] == pytest.approx(1800, rel=0.01)
-    assert job["parts_seconds"]["answers"] == pytest.approx(0.33 * 1800, rel=0.05)
+    assert job["parts_seconds"]["answers"] == pytest.approx(0.5 * 1800, rel=0.05)
     assert "Give at least --minutes" in refusal("plan", "--target", config_alone, "--minutes", 1)
     assert "--data, or --tokens or --minutes" in refusal("plan", "--target", config_alone)
 

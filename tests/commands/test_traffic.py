@@ -16,9 +16,9 @@ from dflash_jax.target.load import Target
 from tests.command_line import PAPER, invoke, metrics, refusal, train
 from tests.commands.test_train_by_the_clock import stored
 from tests.data.test_logs import HISTORY, call, completion, said
-from tests.data.test_templates import encoder_of
 from tests.features.test_extractors import load
 from tests.mock_server import words, written
+from tests.real_templates import encoder_of
 from tests.tiny_models import HYBRID, SLIDING, chat, save_target, write_rows
 
 devices = pytest.mark.parametrize("gpus", [[], pytest.param([0], marks=pytest.mark.gpu)], ids=str)

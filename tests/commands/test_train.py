@@ -22,7 +22,7 @@ from tests.forked import Forked
 from tests.numeric import assert_close, assert_equal, weights_of
 
 LONG = {"train.steps": 30, "train.save_every": 5, "train.eval_every": 10, "optim.lr": "1e-2"}
-LONG["train.packs_per_step"] = 8
+LONG |= {"train.packs_per_step": 8, "train.follow_budget": False}
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_three_flags_are_a_complete_run(tiny, tmp_path):
         command_line.invoke("train", *flags, "train.steps=0", "data.eval_prompts=0").exit_code == 0
     )
     spec = dflash_jax.load_drafter(tmp_path).spec
-    assert (len(spec.windows), spec.block_size, spec.heads, spec.head_dim) == (5, 16, 4, 16)
+    assert (len(spec.windows), spec.block_size, spec.heads, spec.head_dim) == (5, 8, 4, 16)
 
 
 def test_the_feature_cache_gives_the_live_targets_losses(tiny, tmp_path, finished):

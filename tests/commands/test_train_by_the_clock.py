@@ -79,7 +79,7 @@ def test_without_data_it_writes_then_trains_and_ends_on_time(tiny, talker, tmp_p
     output = train(tiny, tmp_path, UNAIDED | {"target.model": talker}).stdout
     chats, rates = written(tmp_path / "model-written.jsonl"), metrics(tmp_path, "lr")
     assert 54 <= time.now <= 60 and rates[-1][1] < 0.1 * max(rate for _, rate in rates)
-    assert len(chats) == stored(tmp_path)["generate"]["rows"] > 3 and "data: 100% of" in output
+    assert len(chats) == stored(tmp_path)["generate"]["rows"] > 3
     assert len(metrics(tmp_path, "eval_accept_length")) == 11
     assert "[0:00:00, 0:01:00 left] writing chats" in output
 
@@ -89,6 +89,10 @@ def test_without_data_it_writes_then_trains_and_ends_on_time(tiny, talker, tmp_p
     assert phases["writing chats"] == pytest.approx(0.3 * 60, abs=0.5)
     assert phases["training"] == pytest.approx(stored(tmp_path)["train"]["steps"])
     assert "--- document 1" in invoke("prepare", "--out", tmp_path, "--show", 1).stdout
+
+    greedy = write_rows(tmp_path / "g.jsonl", [x for x in chats if x["category"] != "documents"])
+    again = {"target.model": talker, "data.path": greedy, "train.steps": 0}
+    assert "data: 100% of" in train(tiny, tmp_path / "again", again).stdout
 
 
 def test_killed_in_either_phase_it_resumes_as_the_same_run(tiny, talker, tmp_path, time):

@@ -14,7 +14,7 @@ from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import find_data
 from tests.command_line import invoke, refusal
 from tests.data.test_prepare import TOKENIZER, prepare, supervised_text
-from tests.data.test_templates import CITY, TOOLS
+from tests.real_templates import CITY, TOOLS
 from tests.tiny_models import END, chat, write_rows
 
 Q, A = chat("Q", "A")["messages"]

@@ -11,7 +11,7 @@ from dflash_jax.data.prompts import read_turns
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import find_data
 from dflash_jax.errors import UserError
-from tests.data.test_templates import TOOLS, encoder_of
+from tests.real_templates import TOOLS, encoder_of
 from tests.tiny_models import chat, write_rows
 
 

@@ -62,7 +62,7 @@ def test_bad_rows_are_counted_and_shown(path, caplog):
         (json.dumps(chat("\ud83d", "b")).encode(), "bad_encoding"),
         (json.dumps(chat("a" * 300, "b")).encode(), "prompt_too_long"),
         (json.dumps(chat("a" * 30000, "b")).encode(), "too_large"),
-        (json.dumps(chat("a")).encode(), "no_answer"),
+        (json.dumps(chat("c")).encode(), "no_answer"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -78,7 +78,7 @@ def test_too_many_bad_rows_or_no_answers_stop_the_run(path):
     with pytest.raises(UserError, match=r"no supervised token.*dflash-jax generate"):
         prepare(write_rows(path, [chat("a")] * 3))
     with pytest.raises(UserError, match=r"11 of the 31 rows.*data.max_skipped"):
-        prepare(write_rows(path, [chat("a")] * 11 + [chat("a", "b")] * 20))
+        prepare(write_rows(path, [chat("c")] * 11 + [chat("a", "b")] * 20))
 
 
 def test_truncation_is_reported(path, caplog):

@@ -10,16 +10,8 @@ import pytest
 from dflash_jax.data.chats import Chat, Forms
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.rows import BadRow
-from tests.data.test_templates import (
-    CALL,
-    FOLDER,
-    TEXT,
-    TOOLS,
-    WITH_TOOLS,
-    encoder_of,
-    reasoning,
-    turns,
-)
+from tests.data.test_templates import TEXT, reasoning, turns
+from tests.real_templates import CALL, TOOLS, WITH_TOOLS, encoder_of, source_of
 from tests.tiny_models import TEMPLATE, chat, make_tokenizer
 
 QUOTES = "use </think> here", "a `<think>` tag", "then <channel|> comes", "'</think>' and <think>"
@@ -72,7 +64,7 @@ def served_prompts(tokenizer, messages, tools, thinking):
 
 @pytest.mark.parametrize("name", TEXT)
 def test_generated_chats_give_the_served_prompt_and_only_their_own_words(name):
-    rng, source = random.Random(name), (FOLDER / f"{name}.jinja").read_text()
+    rng, source = random.Random(name), source_of(name)
     for thinking in (None, True, False):
         encoder = encoder_of(name, thinking)
         for row in (random_chat(rng) for _ in range(8)):
@@ -160,7 +152,7 @@ def test_the_supervised_text(name, thinking, row, expected):
 
 def test_a_stop_token_that_opens_the_next_turn_ends_the_answer_once():
     tokenizer = make_tokenizer(
-        (FOLDER / "glm4moe.jinja").read_text(), ("<|endoftext|>", "<|user|>", "<|observation|>")
+        source_of("glm4moe"), ("<|endoftext|>", "<|user|>", "<|observation|>")
     )
     encoder = Encoder(tokenizer, range(3), False, 9999, len(tokenizer))
     assert [a[a.rindex("<|") :] for a in answers(encoder, CALLING)] == [

@@ -1,9 +1,6 @@
 """The real chat templates that trl ships, against what serving would build."""
 
-import functools
-import importlib.util
 import re
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -12,46 +9,10 @@ import transformers
 from dflash_jax.data.chats import Chat, Forms
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.rows import BadRow
-from tests.tiny_models import TEMPLATE, chat, make_tokenizer
+from tests.real_templates import TOOLS, WITH_TOOLS, encoder_of, folder, shared_tokenizer, source_of
+from tests.tiny_models import TEMPLATE, chat
 
-FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-ALL = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem)
-STOPS = (
-    *("<|end|>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<turn|>", "<|return|>", "<|call|>"),
-    *("<｜end▁of▁sentence｜>", "<|tool_response>"),
-)
-CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "its name"}}}
-TOOLS = [
-    {"type": "function", "function": {"name": "lookup", "description": "finds", "parameters": CITY}}
-]
-CALL = {
-    "id": "abcdefghi",
-    "type": "function",
-    "function": {"name": "lookup", "arguments": '{"city": "Oslo"}'},
-}
-WITH_TOOLS = {
-    "tools": TOOLS,
-    "messages": [
-        {"role": "user", "content": "Q1"},
-        {"role": "assistant", "content": None, "tool_calls": [CALL]},
-        {"role": "tool", "tool_call_id": "abcdefghi", "name": "lookup", "content": "T1"},
-        {"role": "assistant", "content": "A2"},
-    ],
-}
-
-
-@functools.cache
-def _tokenizer():
-    tokenizer = make_tokenizer(specials=(*STOPS, "<|start|>"))
-    tokenizer.bos_token = "<|start|>"
-    return tokenizer
-
-
-def encoder_of(name, thinking=None):
-    tokenizer = _tokenizer()
-    tokenizer.chat_template = (FOLDER / f"{name}.jinja").read_text()
-    stops = range(name == "gptoss", len(STOPS))  # its <|end|> only ends a channel
-    return Encoder(tokenizer, stops, thinking, 100_000, len(tokenizer))
+ALL = sorted(path.stem for path in folder().glob("*.jinja") if "_training" not in path.stem)
 
 
 def turns(encoder, row):
@@ -73,7 +34,7 @@ def reasoning(*texts):
 
 def served(messages, thinking):
     options = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
-    return _tokenizer().apply_chat_template(
+    return shared_tokenizer().apply_chat_template(
         messages, tokenize=False, add_generation_prompt=True, **options
     )
 
@@ -82,7 +43,7 @@ def knows_reasoning(name):
     return bool(
         re.search(
             r"think>|\[THINK|thought|analysis<|to=self|content_thinking",
-            (FOLDER / f"{name}.jinja").read_text(),
+            source_of(name),
         )
     )
 
@@ -120,7 +81,7 @@ def test_a_tool_call_is_trained_or_its_row_refused_but_never_dropped():
             assert bad.reason == "template"
             continue
         first = WITH_TOOLS["messages"][:1]
-        assert asked == _tokenizer().apply_chat_template(
+        assert asked == shared_tokenizer().apply_chat_template(
             first, TOOLS, tokenize=False, add_generation_prompt=True
         ), name
         assert "lookup" in call and "Oslo" in call and "T1" not in call, name

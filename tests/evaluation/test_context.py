@@ -29,7 +29,7 @@ def test_the_text_has_the_asked_length_and_leaves_the_question_last(tiny, tokens
 
 
 def test_eval_measures_behind_the_text_and_without(tiny, own, tmp_path):
-    output = train(tiny, tmp_path, own | {"train.steps": 30}).stdout
+    output = train(tiny, tmp_path, own | {"train.steps": 30, "train.follow_budget": False}).stdout
     assert "eval --context" in output
     words = "eval", tmp_path, "--data", own["data.eval_path"], "--max-new-tokens", 16
     [behind] = json.loads(invoke(*words, "--context", 150, "--json").stdout)["results"]
@@ -42,5 +42,8 @@ def test_eval_measures_behind_the_text_and_without(tiny, own, tmp_path):
 
 def test_sliding_layers_or_long_chats_get_no_warning(tiny, tmp_path):
     short = tiny_models.save_target(tmp_path / "short", max_position_embeddings=128)
-    for name, changes in {"a": {"drafter.window": 8}, "b": {"target.model": short}}.items():
+    for name, changes in {
+        "a": {},
+        "b": {"target.model": short, "train.follow_budget": False},
+    }.items():
         assert "--context" not in train(tiny, tmp_path / name, changes | {"train.steps": 0}).stdout

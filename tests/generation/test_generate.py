@@ -11,8 +11,8 @@ from dflash_jax.decoding.continuous import ContinuousDecoder
 from dflash_jax.run import writing
 from dflash_jax.target.load import Target
 from tests.command_line import arguments, invoke, refusal, train
-from tests.data.test_templates import CALL, WITH_TOOLS
 from tests.mock_server import KEY, asked, serving, words, written
+from tests.real_templates import CALL, WITH_TOOLS
 from tests.tiny_models import chat, make_tokenizer, write_rows
 
 
@@ -46,7 +46,7 @@ def test_each_turn_is_answered_behind_the_new_history(server, tmp_path):
 @pytest.mark.parametrize(("calls", "turns"), [([CALL | {"id": "new"}], 4), (None, 2)])
 def test_tool_results_are_kept_only_behind_the_same_call(server, tmp_path, calls, turns):
     server.extra = {"tool_calls": calls}
-    output = invoke(*words(server, tmp_path, [WITH_TOOLS])).stdout
+    output = invoke(*words(server, tmp_path, [WITH_TOOLS]), "generate.history=own").stdout
     assert ("1 chats end early" in output) == (not calls)
     [row] = written(tmp_path / "out.jsonl")
     assert len(row["messages"]) == turns and row["tools"] == server.bodies[0]["tools"]

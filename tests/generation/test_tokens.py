@@ -22,8 +22,9 @@ from dflash_jax.generation.tokens import Completions
 from dflash_jax.generation.user_turns import UserTurns
 from dflash_jax.target.info import read_target
 from tests.command_line import invoke
-from tests.data.test_templates import CALL, TEXT, WITH_TOOLS, encoder_of, turns
+from tests.data.test_templates import TEXT, turns
 from tests.mock_server import words, written
+from tests.real_templates import CALL, WITH_TOOLS, encoder_of
 from tests.tiny_models import TEMPLATE, chat, make_tokenizer
 
 KINDS = {"city": "string", "days": "integer", "near": "object", "unused": "string"}

@@ -83,7 +83,7 @@ def test_prompts_to_evaluate_on_are_never_trained_on(tiny, tmp_path):
     )
     assert metrics(tmp_path / "all") == metrics(tmp_path / "rest")
     later = {"data.eval_path": write_rows(tmp_path / "later.jsonl", rows[2:5]), "train.steps": 5}
-    assert "1 prompts to evaluate on" in train(tiny, tmp_path / "all", later).stdout
+    assert "evaluating on 1 prompts" in train(tiny, tmp_path / "all", later).stdout
 
 
 def test_anchors_follow_the_pack(tiny, tmp_path):

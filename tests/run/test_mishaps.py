@@ -133,7 +133,7 @@ def test_a_jump_of_the_learning_rate_is_announced_with_both_rates(tiny, run):
 
 
 def test_a_warm_start_that_does_harm_says_so(tiny, own, tmp_path):
-    train(tiny, tmp_path / "good", own | {"train.steps": 40})
+    train(tiny, tmp_path / "good", own | {"train.steps": 40, "train.follow_budget": False})
     harmful = {"drafter.init_from": tmp_path / "good", "data.path": tiny / "chats.jsonl"}
     output = train(tiny, tmp_path / "bad", own | harmful | {"train.steps": 20}).stdout
     (_, first), *_, (_, last) = metrics(tmp_path / "bad", "eval_sampled_accept_length")

@@ -56,13 +56,13 @@ def test_train_takes_the_plans_split_and_share_before_jax_starts(tmp_path):
 
     transformers.Qwen3Config(num_hidden_layers=18, intermediate_size=8192).save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
-    settings = {"train.packs_per_step": 5, "data.reuse": 1}
+    settings = {"train.packs_per_step": 5, "data.reuse": 1, "train.follow_budget": False}
     plan = dflash_jax.plan_run(tmp_path, gpus=8, tokens=1e8, settings=settings)
     words = ["train", "--target", tmp_path, "--out", tmp_path / "run", "generate.rows=9"]
     words += [f"{key}={value}" for key, value in settings.items()]
     with Forked(words, tmp_path / "output.txt", prepare=stop_before_jax_starts) as run:
         assert run.wait() == 0
-    printed = run.log.read_text()
+    printed = run.log.read_text().splitlines()[-1]
     gpus, share = plan["best"]["drafter_gpus"], plan["best"]["jax_share"]
     assert printed.split() == [str(gpus), f"{share:.2f}", "{}"] and gpus != 4
 

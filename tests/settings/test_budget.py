@@ -16,7 +16,7 @@ from scripts.benchmarks.shapes import TARGETS
 
 SMOLLM2 = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192}
 SHAPES = TARGETS | {"smollm2-1.7b": SMOLLM2 | {"num_hidden_layers": 24, "vocab_size": 49152}}
-del SHAPES["tiny"]
+del SHAPES["tiny"], SHAPES["qwen3-vl-8b"]
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -41,12 +41,11 @@ def settle(
 
     sample = sample_of(request, info)
     request = with_lengths(request, sample, info, existing, machine)
-    chosen = best_settings(request.settings, info)
+    chosen, budget = best_settings(request.settings, info), None
     if request.config.train.follow_budget and not existing:
         estimator = Estimator(request.with_settings(chosen).config, info, machine, existing)
         budget = _budget(request, sample, tokens, estimator)
         chosen |= budget_settings(request.settings, info, budget)
-        log.info(f"budget: about {budget:,.0f} tokens of answers")
     if request.config.train.minutes:
         given = request.settings, chosen, info, machine, existing, request.given_data
         fit = decisions.fit or fit_to_clock(*given, request.writes)
@@ -55,6 +54,8 @@ def settle(
         if changed := {key: value for key, value in fit.settings.items() if value != defaults[key]}:
             log.info("clock: to fit the time on this hardware, %s", _as_typed(changed))
         request = request.with_settings(check(fit.settings))
+    if budget is not None:
+        log.info(f"budget: about {budget:,.0f} tokens of answers")
     if chosen := {key: value for key, value in chosen.items() if key not in request.settings}:
         log.info("%s: %s", "best" if request.config.train.best else "chosen", _as_typed(chosen))
     return Job(request.with_settings(chosen), info, existing, warm_start, None, decisions)
