@@ -19,19 +19,7 @@ import dflash_jax
 from dflash_jax.config.sources import recipes
 
 _SIZE, _HELD_OUT = 512, 96
-_NAMES = (
-    "North",
-    "South",
-    "Apples",
-    "Pears",
-    "Oslo",
-    "Lima",
-    "Rent",
-    "Food",
-    "Trains",
-    "Ships",
-    "May",
-)
+_NAMES = "North", "South", "Apples", "Pears", "Oslo", "Lima", "Rent", "Food", "Trains", "Ships"
 _ASKS = {
     "page": ["Read out all the text of this page.", "Explain in detail what this page is about."],
     "table": ["Describe every row of this table.", "Write a long report on this table."],

@@ -59,20 +59,12 @@ def system_prompt() -> str:
 def conversation(number: int) -> Row:
     dice = random.Random(number)
     order, part = f"SR-{dice.randint(10000, 99999)}", f"{dice.choice(_MAKES)} {dice.choice(_PARTS)}"
-    found = {
-        "order": order,
-        "item": part,
-        "state": dice.choice(_STATES),
-        "paid": dice.randint(9, 140),
-    }
+    found = {"order": order, "item": part, "state": dice.choice(_STATES)}
+    found["paid"] = f"{dice.randint(9, 140)} euros"
+    found["ordered"] = f"2026-{dice.randint(1, 12):02}-{dice.randint(1, 28):02}"
     turns = [
         ("user", dice.choice(_QUESTIONS).format(order=order, part=part)),
-        (
-            "tool",
-            json.dumps(
-                found | {"ordered": f"2026-{dice.randint(1, 12):02}-{dice.randint(1, 28):02}"}
-            ),
-        ),
+        ("tool", json.dumps(found)),
         ("user", dice.choice(_FOLLOW_UPS).format(part=part)),
     ]
     messages = [{"role": "system", "content": system_prompt()}]

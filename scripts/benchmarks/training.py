@@ -87,11 +87,10 @@ def _steady_rate(out: Path) -> dict[str, Any]:
 
 def _whole_rate(part: str, out: Path) -> dict[str, Any]:
     """Each token counts once, and the time is that of writing and of all six epochs."""
-    spent, counts = (
-        json.loads((out / "clock.json").read_text())["spent"],
-        TokenStore(out / "tokens").summary,
-    )
-    seconds = spent.get("writing chats", 0) + spent["training"]
+    spent = json.loads((out / "clock.json").read_text())["spent"]
+    seconds = sum(spent.get(phase, 0) for phase in ("writing chats", "computing features"))
+    seconds += spent["training"]
+    counts = TokenStore(out / "tokens").summary
     tokens, answers = counts["tokens"], counts["supervised_tokens"]
     if part == "job":
         rows = map(json.loads, (out / "model-written.jsonl").read_bytes().splitlines())
