@@ -141,7 +141,10 @@ def _without_chat(request: Fields) -> BadRow:
             OTHER_REQUEST,
             "a plain completion has no chat; data.columns can name its prompt and answer",
         )
-    return BadRow("missing_request", "a response needs its request; name a batch's input file too")
+    return BadRow(
+        "missing_request",
+        "a response needs its request, in JSON; for a batch, name its input file too",
+    )
 
 
 def _plain_response(logged: Any) -> Fields | None:
