@@ -35,12 +35,8 @@ class Vision:
     """It is pickled for workers, each of which builds its own processor."""
 
     def __init__(self, model: str, options: dict[str, Any], config: Any, tokenizer: Any) -> None:
-        self._model, self._options, self._config, self._tokenizer = (
-            model,
-            options,
-            config,
-            tokenizer,
-        )
+        self._model, self._options = model, options
+        self._config, self._tokenizer = config, tokenizer
         self.shelf = ImageShelf()
         self.placeholder: str = str(self._processor.image_token)
         self.token: int = tokenizer.convert_tokens_to_ids(self.placeholder)
