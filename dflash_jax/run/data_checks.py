@@ -14,13 +14,13 @@ _FAR_SHORTER = 8  # times
 
 
 def check_chats(run: ResolvedRun, corpus: Corpus, target: AnyTarget, resumed: bool) -> list[str]:
-    """Refuses chats from servers that are not the target's. Returns any caveats."""
+    """Refuses chats that were to be the target's and are not. Returns any caveats."""
     is_own, caveats = run.config.data.answers == "target", []
     sample = (n for index in range(4) for n in corpus.stream[index].documents)
     sampler = run.sampler.at(run.config.generate.temperature) if is_own else GREEDY
     found = agreement(target, map(corpus.store.document, sample), sampler)
     log.info(f"data: {found.share:.0%} of {found.tokens} answer tokens are the target's top choice")
-    if is_own and run.config.answering_servers and found.rules_out_the_target and not resumed:
+    if is_own and found.rules_out_the_target and not resumed:
         raise UserError(
             f"Only {found.share:.0%} of the tokens in the run's model-written.jsonl are what "
             f"{run.target.name} would write, so another model or template wrote them. Check what "

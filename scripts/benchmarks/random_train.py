@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 from dflash_jax.cli import train_app
+from dflash_jax.features.agreement import Agreement
 from dflash_jax.run.checkpointer import Checkpointer
 from dflash_jax.target.info import TargetInfo
 from dflash_jax.target.load import DTYPES, Target
@@ -23,6 +24,8 @@ def _drawn(info: TargetInfo, gpus: Sequence[int], dtype: str) -> Target:
 if __name__ == "__main__":
     with (
         mock.patch.object(Target, "load", _drawn),
+        # Drawn weights give logits so flat that rounding decides the top token.
+        mock.patch.object(Agreement, "rules_out_the_target", False),
         mock.patch.multiple(Checkpointer, save=mock.DEFAULT, export_if_best=mock.DEFAULT),
     ):
         train_app()
