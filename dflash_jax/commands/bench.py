@@ -76,7 +76,7 @@ def bench(
         engine=server.engine,
         model=server.model,
         prompts=len(prompts),
-        later_turns=sum(len(x.first_question().messages) < len(x.messages) for _, x in prompts),
+        later_turns=sum(chat.is_later_turn for _, chat in prompts),
         tokens=own.tokens_a_round,
         results=[
             _result(n, replayed, *pair) for n, pair in zip(concurrencies, timings, strict=True)

@@ -16,7 +16,7 @@ from dflash_jax import frontend
 from dflash_jax.commands.bench import model_to_ask, read_requests
 from dflash_jax.config.schema import Config
 from dflash_jax.data.image_tokens import has_images
-from dflash_jax.data.sources import Dataset, find_data, reading
+from dflash_jax.data.sources import Dataset, eval_data_of
 from dflash_jax.data.templates.rendering import run_variables
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.errors import UserError
@@ -127,12 +127,8 @@ def _plain_command(
 def _prompts(folder: Path, data: Dataset | None) -> Sequence[Prompt]:
     """By default those that the drafter's run evaluates on."""
     if not data and (run := run_around(folder)):
-        stored = run.stored_config().data
-        if stored.eval_path:
-            data = find_data(
-                "data.eval_path", stored.eval_path, **reading(stored) | {"where": None}
-            )
-        elif held_out := held_out_prompts(run):
+        data = eval_data_of(run.stored_config().data)
+        if not data and (held_out := held_out_prompts(run)):
             if any(map(has_images, held_out)):
                 raise UserError("The held-out prompts have images, so give some with --data.")
             return [(f"held-out prompt {n}", tokens) for n, tokens in enumerate(held_out, 1)]

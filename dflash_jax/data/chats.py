@@ -67,6 +67,11 @@ class Chat(NamedTuple):
         counted = [{k: v for k, v in message.items() if k != "weight"} for message in self.messages]
         return self._replace(messages=counted).opening()
 
+    @property
+    def is_later_turn(self) -> bool:
+        """Whether this prompt follows an answer."""
+        return len(self.first_question().messages) < len(self.messages)
+
     def before(self, place: int) -> "Chat":
         """What the answer at `place` follows. Its earlier answers are only context."""
         history = as_history(self.messages[:place])

@@ -103,10 +103,8 @@ class Conversations:
     def _wants(self, row: Any) -> bool:
         is_wanted = matches(row, self._where)
         for column in ["model"] * is_wanted or self._where:
-            counts, value = (
-                self._values[column if is_wanted else f"no {column}"],
-                label_at(row, column),
-            )
+            counts = self._values[column if is_wanted else f"no {column}"]
+            value = label_at(row, column)
             if value is not None and (len(counts) < 1000 or as_text(value)[:80] in counts):
                 counts[as_text(value)[:80]] += 1
         return is_wanted

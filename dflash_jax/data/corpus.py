@@ -105,10 +105,8 @@ class Corpus:
         )
         openings: dict[int, np.ndarray] = {}  # each group's shortest prompt
         for number in documents.tolist():
-            group, (tokens, supervised) = (
-                int(self.store.groups[number]),
-                self.store.document(number),
-            )
+            group = int(self.store.groups[number])
+            tokens, supervised = self.store.document(number)
             prompt = tokens[: prompt_length(supervised)]
             if group not in openings or len(prompt) < len(openings[group]):
                 openings[group] = prompt

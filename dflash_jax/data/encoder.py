@@ -192,10 +192,9 @@ class Encoder:
         """Chats of one group are held out together. `first` is the example's first document."""
         if not isinstance(example, Chat):
             return group_of(*first)
-        question = example.first_question()
-        if len(question.messages) == len(example.opening().messages):
+        if not example.opening().is_later_turn:
             return example.group or group_of(*first)
-        return example.group or group_of_prompt(np.array(self._prompt_of(question)))
+        return example.group or group_of_prompt(np.array(self._prompt_of(example.first_question())))
 
     def _text_tokens(self, text: str) -> list[int]:
         """A text's tokens, with the tokenizer's first and last token, unless the text has them."""

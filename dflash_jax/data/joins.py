@@ -34,6 +34,10 @@ def _is_batch_output(fields: dict[str, Any]) -> bool:
     )
 
 
+def _folder(row: Row) -> str:
+    return ascii(os.path.dirname(row.place.rpartition(":")[0]))
+
+
 class Joins:
     def __init__(self, rows: Iterable[Row]) -> None:
         self._db = sqlite3.connect("", check_same_thread=False)
@@ -58,8 +62,7 @@ class Joins:
 
     def _keep(self, row: Row, fields: dict[str, Any]) -> None:
         def keep(kind: str, name: Any, value: Any) -> None:
-            folder = os.path.dirname(row.place.rpartition(":")[0])
-            entry = kind, json.dumps(name), ascii(folder), json.dumps(row.place), json.dumps(value)
+            entry = kind, json.dumps(name), _folder(row), json.dumps(row.place), json.dumps(value)
             self._db.execute("insert into kept values (?, ?, ?, ?, ?)", entry)
 
         if "custom_id" in fields:
@@ -85,9 +88,8 @@ class Joins:
             return fields
         requests = self._found("request", fields["custom_id"])
         if len(outputs) > 1 or len(requests) > 1:
-            folder = ascii(os.path.dirname(row.place.rpartition(":")[0]))
             outputs, requests = (
-                [x for x in found if x[0] == folder] for found in (outputs, requests)
+                [x for x in found if x[0] == _folder(row)] for found in (outputs, requests)
             )
             if len(outputs) > 1 or len(requests) > 1:
                 one, other, *_ = (

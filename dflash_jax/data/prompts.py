@@ -28,9 +28,7 @@ class Turn(NamedTuple, Generic[T]):
 
     @property
     def is_later(self) -> bool:
-        if not isinstance(self.example, Chat):
-            return False
-        return len(self.example.first_question().messages) < len(self.example.messages)
+        return isinstance(self.example, Chat) and self.example.is_later_turn
 
     def label(self, column: str) -> Any:
         return label_at(self.row.parse(), column)

@@ -164,6 +164,13 @@ def reading(asked: DataConfig) -> dict[str, Any]:
     return asked.model_dump(include={"columns", "where", "image_root", "fetch_images"})
 
 
+def eval_data_of(asked: DataConfig) -> Dataset | None:
+    """`data.where` chooses among the rows to train on, and not among these."""
+    if not asked.eval_path:
+        return None
+    return find_data("data.eval_path", asked.eval_path, **reading(asked) | {"where": None})
+
+
 def with_vision(settings: Settings, *datasets: Dataset | None) -> Settings:
     """The settings with `target.vision`, if that is open and some row has an image."""
     is_wanted = settings.get("target.vision") is None and any(x and x.has_images for x in datasets)

@@ -9,7 +9,7 @@ documents.bin    per document: its length, and a hash of its chat's first prompt
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -156,7 +156,3 @@ def group_of(tokens: np.ndarray, supervised: np.ndarray) -> int:
 def group_of_prompt(prompt: np.ndarray) -> int:
     summed = hashlib.blake2b(prompt.astype("<i4").tobytes(), digest_size=8)
     return int.from_bytes(summed.digest(), "little")
-
-
-def groups_of(prompts: Sequence[Sequence[int]]) -> UInt64[np.ndarray, " prompts"]:
-    return np.array([group_of_prompt(np.array(prompt)) for prompt in prompts], np.uint64)

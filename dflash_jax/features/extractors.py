@@ -40,22 +40,18 @@ class Extractor(FeatureSource):
         self._look_ahead()
         if not (pack.leads or has_images(pack.tokens)):
             return self._packed(pack)
-        size, width, every = (
-            len(pack.tokens),
-            len(self._taps) * self._target.head.shape[1],
-            pack.whole_documents(),
-        )
+        size, width = len(pack.tokens), len(self._taps) * self._target.head.shape[1]
+        every = pack.whole_documents()
         apart = [(x, at) for x, at in every if len(x) > at.stop - at.start or has_images(x)]
         found = self._target.embedding.new_zeros(size, width)
         if len(apart) < len(every):
             found = self._packed(pack._replace(tokens=pack.tokens.clip(min=0)))
         for tokens, span in apart:
+            count = span.stop - span.start
             if has_images(tokens):
-                found[span] = self._target.tap_document(self._taps, tokens)[
-                    span.start - span.stop :
-                ]
+                found[span] = self._target.tap_document(self._taps, tokens)[-count:]
             else:
-                found[span] = self._leads.features(tokens, span.stop - span.start, size)
+                found[span] = self._leads.features(tokens, count, size)
         return found
 
     def expect(self, packs: Iterable[Pack]) -> None:

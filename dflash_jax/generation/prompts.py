@@ -150,12 +150,8 @@ class _PromptWriter:
 
     def _write_chat(self, number: int) -> ChatInProgress:
         """A first turn that is dropped is tried again. A later one ends the chat."""
-        task, problem, seed = (
-            Task(number, f"chat {number}", self._start),
-            None,
-            self._config.train.seed,
-        )
-        sources = self._open[number]
+        task, problem = Task(number, f"chat {number}", self._start), None
+        seed, sources = self._config.train.seed, self._open[number]
         passages = [_first_answer(x) for x in map(self.journal.written, sources) if x]
         for attempt in range(_ATTEMPTS):
             dice = random.Random(digest(seed, number, attempt))

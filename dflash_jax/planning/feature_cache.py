@@ -60,7 +60,7 @@ def plan_feature_cache(demand: FeatureDemand, capacity: int) -> FeaturePlan:
     if reuse > 1:
         live = 1 / reuse if capacity else 1.0
         if demand.is_decoded:
-            live = 0.0 if math.isinf(packs) else max(live - epoch / max(packs, 1), 0.0)
+            live = 0.0 if math.isinf(packs) else max(live - 1 / max(demand.epochs, 1), 0.0)
         return FeaturePlan(window, live and live * packs / demand.hosts, live, reuse)
     kept = min(capacity, epoch)
     if demand.is_decoded and kept == epoch:

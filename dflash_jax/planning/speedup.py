@@ -20,9 +20,8 @@ CONCURRENCIES = 1, 8, 32
 _SEARCHED = [*range(1, 16), *(m << e for e in range(1, 7) for m in range(8, 16)), 1024]
 _READING, _MULTIPLYING = 0.9, 0.7  # shares of the data sheet's rates
 _LAYER_SECONDS = 52e-6
-_ROUTING_COST = (
-    2.0  # of routed experts' products: their tokens' moves, and tiles that stay part empty
-)
+# Of routed experts' products: their tokens' moves, and tiles that stay part empty.
+_ROUTING_COST = 2.0
 _ROUND_SECONDS, _CPU_ROUND_SECONDS = 0.7e-3, 8e-3
 _BYTES_PER_RANKED_LOGIT = 48  # what a search for a slot's top tokens costs, as memory traffic
 # Rejection sampling: its kernels' launches, and their passes over the block's logits.

@@ -120,8 +120,7 @@ def estimate(
     spare *= 0 if target.served_bytes else 1 - DECODER_SHARE * demand.is_decoded
     capacity = packs_within(spare + ASSUMED_HOST_BYTES, plan, target.item_bytes)
     supply = plan_feature_cache(demand, capacity)
-    is_idle = demand.is_decoded and not supply.is_worth_compiling
-    eager = None if is_idle else eager_reason(target, gpu, split.per_replica, supply)
+    eager = eager_reason(target, gpu, split.per_replica, supply)
     reading = target_seconds(plan, target, gpu, bool(eager), split.per_replica) / max(replicas, 1)
     extracting = supply.live * packs_per_step / split.hosts * reading
     ahead = demand.per_epoch / split.hosts if demand.on_disk else supply.kept

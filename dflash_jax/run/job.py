@@ -8,7 +8,6 @@ from dflash_jax.formats.engine import Stored
 from dflash_jax.run.decisions import Decisions
 from dflash_jax.run.folder import RunFolder
 from dflash_jax.run.request import RunRequest
-from dflash_jax.settings.architecture import derive_spec
 from dflash_jax.settings.resolve import reach_of
 from dflash_jax.target.info import TargetInfo
 
@@ -28,9 +27,7 @@ class Job:
 
     @property
     def reach(self) -> int | None:
-        with self.info.handling():
-            spec = self.existing or derive_spec(self.config.drafter, self.info)
-        return reach_of(spec, self.config)
+        return reach_of(self.config, self.info, self.existing)
 
     @property
     def folder(self) -> RunFolder:

@@ -12,7 +12,7 @@ from dflash_jax.data.growing import Lines
 from dflash_jax.data.messages import answer_places, has_words
 from dflash_jax.data.records import Records
 from dflash_jax.data.rows import BadRow
-from dflash_jax.data.sources import Dataset, Files, find_data, reading, with_vision
+from dflash_jax.data.sources import Dataset, Files, eval_data_of, find_data, reading, with_vision
 from dflash_jax.errors import UserError
 from dflash_jax.run.decisions import Decisions
 from dflash_jax.run.folder import RunFolder
@@ -83,11 +83,7 @@ def read_request(given: Settings, rows: Records | None, instead: str | None = No
     data = dataset_of(asked, rows)
     if data and asked.data.weights and len(asked.data.weights) != len(data.sources):
         raise UserError(f"data.weights needs one number for each of {len(data.sources)} sources.")
-    eval_data = (
-        find_data("data.eval_path", asked.data.eval_path, **reading(asked.data) | {"where": None})
-        if asked.data.eval_path
-        else None
-    )
+    eval_data = eval_data_of(asked.data)
     derived: Settings = {"data.eval_path": eval_data.setting if eval_data else None}
     if data:
         kept = rows and str(folder.path / f"rows-{rows.hashes[0][:12]}.jsonl")

@@ -158,13 +158,11 @@ def resolve(
     )
 
 
-def reach_of(spec: DrafterSpec, config: Config) -> int | None:
+def reach_of(config: Config, target: TargetInfo, existing: DrafterSpec | None) -> int | None:
     """The tokens before an answer that are packed, if not all. A feature cache holds all."""
-    return (
-        None
-        if None in spec.windows or config.data.feature_cache
-        else max(filter(None, spec.windows))
-    )
+    with target.handling():
+        windows = (existing or derive_spec(config.drafter, target)).windows
+    return None if None in windows or config.data.feature_cache else max(filter(None, windows))
 
 
 def decoder_supplies(config: Config, hosts: int) -> bool:
@@ -190,7 +188,7 @@ def outline_step(
     with target.handling():
         spec = existing or derive_spec(config.drafter, target)
     pack_tokens, max_length = target.lengths(config.data)
-    if max_length > pack_tokens and (reach_of(spec, config) or pack_tokens) >= pack_tokens:
+    if max_length > pack_tokens and (reach_of(config, target, spec) or pack_tokens) >= pack_tokens:
         raise UserError(
             f"data.max_length={max_length} exceeds data.pack_tokens={pack_tokens}. That needs a "
             "shorter drafter.window in every layer, and no data.feature_cache."

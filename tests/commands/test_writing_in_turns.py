@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dflash_jax.data.growing import later_groups
-from dflash_jax.data.store import groups_of
+from dflash_jax.data.store import group_of_prompt
 from dflash_jax.run.folder import RunFolder
 from dflash_jax.run.loop.programs import Step
 from dflash_jax.run.recorded import held_out_prompts
@@ -112,7 +112,8 @@ def test_killed_it_resumes_as_the_same_run(tiny, tmp_path, asked, batches):
 def test_later_chats_with_a_held_out_prompt_are_not_trained_on(tiny, tmp_path, asked):
     data = write_rows(tmp_path / "again.jsonl", [{"prompt": f"{n % 12}?"} for n in range(ROWS)])
     train(tiny, out := tmp_path / "run", asked | {"data.path": data, "train.epochs": 1})
-    held_out, later = groups_of(held_out_prompts(RunFolder(str(out)))), later_groups(out / "tokens")
+    prompts, later = held_out_prompts(RunFolder(str(out))), later_groups(out / "tokens")
+    held_out = np.array([group_of_prompt(np.array(x)) for x in prompts], np.uint64)
     assert len(held_out) == 3 and len(set(later)) == 9 and not set(later) & set(held_out.tolist())
 
 

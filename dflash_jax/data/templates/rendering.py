@@ -94,10 +94,8 @@ class Renderer:
         return self._render(messages, generation_prompt=False)
 
     def _render(self, given: Sequence[Message], generation_prompt: bool) -> str:
-        messages, variables = (
-            [as_parts(self._dialect(_aliased(m)), for_template=True) for m in given],
-            dict(self._variables),
-        )
+        messages = [as_parts(self._dialect(_aliased(m)), for_template=True) for m in given]
+        variables = dict(self._variables)
         try:
             own, prefix = self._tokenizer.get_chat_template(tools=self._tools), ""
             if (day := variables.pop(DAY, None)) and "strftime_now" in own:

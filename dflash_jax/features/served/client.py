@@ -45,8 +45,8 @@ _PROBE_TOKENS, _TOP = 16, 10
 _LOG_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.25, torch.bfloat16: 0.25}
 _BETWEEN_SERVERS = 0.15  # relative error; 64 layers in bf16 round by 0.1
 # vLLM keeps no states for a whole batch once a request in it has no room for a drafted token.
-_NO_PARAMETERS = "repeat_penalty", "return_token_ids"  # of a request, which vLLM's sampler lacks
 _SPARE_POSITIONS = 2
+_NO_PARAMETERS = "repeat_penalty", "return_token_ids"  # of a request, which vLLM's sampler lacks
 _POLL = 0.02  # seconds
 _LAST_REPLIES = 10.0  # seconds to wait for them, so that their files can be deleted
 

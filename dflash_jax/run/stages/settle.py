@@ -21,7 +21,7 @@ from dflash_jax.settings.best import best_settings
 from dflash_jax.settings.budget import budget_settings
 from dflash_jax.settings.estimator import Estimator, Machine
 from dflash_jax.settings.lengths import LONGEST, lengths_for
-from dflash_jax.settings.resolve import EPOCHS
+from dflash_jax.settings.resolve import EPOCHS, reach_of
 from dflash_jax.settings.time_limit import CPU_PACK, costs_of, fit_to_clock
 from dflash_jax.target.info import TargetInfo
 
@@ -78,7 +78,7 @@ def with_lengths(
     machine: Machine | None = None,
 ) -> RunRequest:
     likely = request.with_settings(best_settings(request.settings, info))
-    reach = Job(likely, info, existing, None, None, Decisions()).reach
+    reach = reach_of(likely.config, info, existing)
     is_small = machine and not machine.gpu.capability and request.config.train.minutes
     usual = CPU_PACK if is_small else info.lengths(request.config.data).max_length
     longest = min(info.longest_document, LONGEST)
