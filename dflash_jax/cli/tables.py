@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from dflash_jax.config.keys import described_keys
 from dflash_jax.config.sampler import Sampler
-from dflash_jax.data.paths import as_text
+from dflash_jax.data.logs.paths import as_text
 from dflash_jax.data.prompts import described
 from dflash_jax.evaluation.summary import Bench, Summary, Tuned
 from dflash_jax.formats.gain import Gain

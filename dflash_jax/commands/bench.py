@@ -8,7 +8,7 @@ from typing import Any
 from dflash_jax.config.sampler import Sampler, request_fields, stated_in
 from dflash_jax.config.schema import Config
 from dflash_jax.data.chats import Chat, Example, Text
-from dflash_jax.data.image_parts import as_parts, images_of
+from dflash_jax.data.images.parts import as_parts, images_of
 from dflash_jax.data.prompts import read_turns
 from dflash_jax.data.records import Records
 from dflash_jax.data.rows import BadRow

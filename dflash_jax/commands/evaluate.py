@@ -14,7 +14,7 @@ from dflash_jax.config.sampler import Sampler
 from dflash_jax.config.schema import Config
 from dflash_jax.data.encoder import Encoder
 from dflash_jax.data.filler import Filler
-from dflash_jax.data.logs import flattened
+from dflash_jax.data.logs.exchanges import flattened
 from dflash_jax.data.messages import fields_of
 from dflash_jax.data.prompts import Turn, groups_of_turn, read_turns
 from dflash_jax.data.sources import Dataset, with_vision

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from dflash_jax import frontend
 from dflash_jax.commands.bench import model_to_ask, read_requests
 from dflash_jax.config.schema import Config
-from dflash_jax.data.image_tokens import has_images
+from dflash_jax.data.images.tokens import has_images
 from dflash_jax.data.sources import Dataset, eval_data_of
 from dflash_jax.data.templates.rendering import run_variables
 from dflash_jax.drafter.spec import DrafterSpec

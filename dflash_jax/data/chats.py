@@ -9,9 +9,16 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dflash_jax.data.image_parts import mapped, with_column
-from dflash_jax.data.images import ImageAccess
-from dflash_jax.data.logs import answer_in, as_chat_row, exchange_in, refuse_failure, response_in
+from dflash_jax.data.images.access import ImageAccess
+from dflash_jax.data.images.parts import mapped, with_column
+from dflash_jax.data.logs.exchanges import (
+    answer_in,
+    as_chat_row,
+    exchange_in,
+    refuse_failure,
+    response_in,
+)
+from dflash_jax.data.logs.paths import value_at
 from dflash_jax.data.messages import (
     IMAGE_KEYS,
     MEDIA,
@@ -28,7 +35,6 @@ from dflash_jax.data.messages import (
     unquoted,
     with_last_turn,
 )
-from dflash_jax.data.paths import value_at
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.data.written import WRITTEN, are_records, attached
 from dflash_jax.logs import log

@@ -16,11 +16,11 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
 from dflash_jax.data.chats import Chat, Forms
-from dflash_jax.data.image_parts import IMAGES, images_of
-from dflash_jax.data.joins import Joins, needs_joins
-from dflash_jax.data.logs import exchange_in
+from dflash_jax.data.images.parts import IMAGES, images_of
+from dflash_jax.data.logs.exchanges import exchange_in
+from dflash_jax.data.logs.joins import Joins, needs_joins
+from dflash_jax.data.logs.paths import as_text, label_at, matches
 from dflash_jax.data.messages import Message, answer_places, fields_of, has_words, with_last_turn
-from dflash_jax.data.paths import as_text, label_at, matches
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.data.templates.reasoning import UNTHINK
 from dflash_jax.data.templates.turns import CUT

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from dflash_jax.data.chats import Chat, Example, Text
-from dflash_jax.data.image_parts import images_of
-from dflash_jax.data.image_tokens import plain
-from dflash_jax.data.images import bytes_of
+from dflash_jax.data.images.access import bytes_of
+from dflash_jax.data.images.parts import images_of
+from dflash_jax.data.images.tokens import plain
 from dflash_jax.data.messages import LOGGED, answer_places, as_history
 from dflash_jax.data.packs import cut_at
 from dflash_jax.data.rows import BadRow

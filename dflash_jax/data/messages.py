@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from dflash_jax.data.image_parts import IMAGES, MARK, is_image_part, name_in
+from dflash_jax.data.images.parts import IMAGES, MARK, is_image_part, name_in
 from dflash_jax.data.rows import BadRow, parse_json
 
 # role, content and perhaps reasoning_content, tool_calls, tool_call_id, name, finish_reason, weight

@@ -9,7 +9,7 @@ from dflash_jax import migrations
 from dflash_jax.data import store
 from dflash_jax.data.chats import report_unused
 from dflash_jax.data.encoder import Encoder
-from dflash_jax.data.image_tokens import IMAGES_FILE, write_images
+from dflash_jax.data.images.tokens import IMAGES_FILE, write_images
 from dflash_jax.data.sources import Dataset
 from dflash_jax.data.store import COUNTS, TokenStore
 from dflash_jax.data.tally import Skipped

@@ -10,8 +10,8 @@ import numpy as np
 from dflash_jax.data.chats import Chat, Example, report_unused
 from dflash_jax.data.conversations import question_group
 from dflash_jax.data.encoder import Encoder
+from dflash_jax.data.logs.paths import label_at
 from dflash_jax.data.messages import answer_places, has_words, with_last_turn
-from dflash_jax.data.paths import label_at
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.data.sources import Dataset
 from dflash_jax.data.store import group_of_prompt

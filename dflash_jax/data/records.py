@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dflash_jax.data.images import unreadable
+from dflash_jax.data.images.access import unreadable
 from dflash_jax.data.rows import Row
 from dflash_jax.data.tables import without_nulls
 from dflash_jax.errors import UserError, first_line

@@ -20,8 +20,8 @@ from dflash_jax.config.keys import Settings
 from dflash_jax.config.schema import DataConfig
 from dflash_jax.data.chats import Chat, Forms
 from dflash_jax.data.conversations import Conversations
-from dflash_jax.data.image_parts import images_of
-from dflash_jax.data.images import ImageAccess
+from dflash_jax.data.images.access import ImageAccess
+from dflash_jax.data.images.parts import images_of
 from dflash_jax.data.readers import read_rows
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.errors import UserError, did_you_mean, first_line

@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
 from dflash_jax import migrations
-from dflash_jax.data.image_tokens import IMAGES_FILE
+from dflash_jax.data.images.tokens import IMAGES_FILE
 from dflash_jax.errors import UserError
 from dflash_jax.files import checksum_of, read_json
 

@@ -12,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 
 from dflash_jax.data.chats import ALL_COLUMNS, FORM_COLUMNS
-from dflash_jax.data.images import unreadable
+from dflash_jax.data.images.access import unreadable
 from dflash_jax.data.rows import MAX_ROW_CHARACTERS, BadRow, Row
 from dflash_jax.errors import UserError
 from dflash_jax.logs import log

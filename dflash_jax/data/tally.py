@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 
-from dflash_jax.data.logs import FAILED, OTHER_REQUEST
+from dflash_jax.data.logs.exchanges import FAILED, OTHER_REQUEST
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import UserError
 from dflash_jax.logs import log

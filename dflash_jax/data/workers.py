@@ -16,7 +16,7 @@ import numpy as np
 from dflash_jax.data import store
 from dflash_jax.data.chats import Forms
 from dflash_jax.data.encoder import Encoder
-from dflash_jax.data.image_tokens import ImageShelf
+from dflash_jax.data.images.tokens import ImageShelf
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.errors import UserError
 

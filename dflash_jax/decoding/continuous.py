@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dflash_jax.config.sampler import GREEDY, Sampler
-from dflash_jax.data.image_tokens import has_images
+from dflash_jax.data.images.tokens import has_images
 from dflash_jax.decoding.interface import Demand, Request
 from dflash_jax.decoding.layout import PAGE
 from dflash_jax.decoding.pages import Pages, page_names

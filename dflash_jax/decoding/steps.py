@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dflash_jax.config.sampler import Sampler
-from dflash_jax.data.image_tokens import has_images
+from dflash_jax.data.images.tokens import has_images
 from dflash_jax.decoding.layout import PADDING, PAGE, Layout
 from dflash_jax.decoding.logits import ROWS, History, adjusted
 from dflash_jax.decoding.passes import (

@@ -5,7 +5,7 @@ import transformers
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dflash_jax.data.image_tokens import has_images
+from dflash_jax.data.images.tokens import has_images
 from dflash_jax.decoding.continuous import free_bytes
 from dflash_jax.decoding.interface import Demand, Request
 from dflash_jax.decoding.logits import History, adjusted

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from dflash_jax.data.image_tokens import has_images
+from dflash_jax.data.images.tokens import has_images
 from dflash_jax.data.packs import Pack
 from dflash_jax.features.leads import Leads
 from dflash_jax.features.sources import FeatureSource

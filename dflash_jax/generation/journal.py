@@ -21,7 +21,7 @@ from typing import IO, Any, NamedTuple
 
 from dflash_jax.config.schema import Config
 from dflash_jax.data.chats import GROUP, Chat
-from dflash_jax.data.image_parts import as_parts
+from dflash_jax.data.images.parts import as_parts
 from dflash_jax.data.messages import LOGGED, answer_places, messages_of, tools_of, with_last_turn
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import Dataset

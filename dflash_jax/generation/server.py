@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dflash_jax.config.sampler import Sampler, served_sampler, stated_in
 from dflash_jax.config.schema import Config
 from dflash_jax.data.chats import Chat
-from dflash_jax.data.image_parts import images_of
+from dflash_jax.data.images.parts import images_of
 from dflash_jax.data.messages import Message, messages_of
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.templates.rendering import run_variables

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dflash_jax.data.chats import Chat
-from dflash_jax.data.image_parts import as_parts
+from dflash_jax.data.images.parts import as_parts
 from dflash_jax.data.messages import quoted_arguments
 from dflash_jax.data.templates.rendering import merged
 from dflash_jax.data.written import WRITTEN

@@ -16,7 +16,7 @@ from jaxtyping import Int
 from dflash_jax.config.sampler import Sampler, served_sampler
 from dflash_jax.config.schema import NO_TEMPLATE, DataConfig, ServingConfig, TargetConfig
 from dflash_jax.data.encoder import Encoder
-from dflash_jax.data.image_tokens import Tokens, plain
+from dflash_jax.data.images.tokens import Tokens, plain
 from dflash_jax.errors import UserError, first_line, lacks_memory
 from dflash_jax.files import ADAPTER_CONFIG, read_json
 from dflash_jax.logs import log

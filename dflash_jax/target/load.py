@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from dflash_jax.config.schema import TargetConfig
-from dflash_jax.data.image_tokens import has_images
+from dflash_jax.data.images.tokens import has_images
 from dflash_jax.errors import UserError, lacks_memory
 from dflash_jax.logs import log
 from dflash_jax.target import fp8

@@ -15,8 +15,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from dflash_jax.data.image_tokens import ImageShelf, Tokens, images_in, name_of, plain, rows_of
-from dflash_jax.data.images import decoded
+from dflash_jax.data.images.access import decoded
+from dflash_jax.data.images.tokens import ImageShelf, Tokens, images_in, name_of, plain, rows_of
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import UserError, first_line
 

@@ -11,9 +11,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from dflash_jax.data import images
-from dflash_jax.data.image_parts import as_parts
-from dflash_jax.data.image_tokens import ImageShelf, images_in, name_of, rows_of
+from dflash_jax.data.images import access
+from dflash_jax.data.images.parts import as_parts
+from dflash_jax.data.images.tokens import ImageShelf, images_in, name_of, rows_of
 from dflash_jax.data.records import Records
 from dflash_jax.data.rows import BadRow
 from dflash_jax.data.sources import Dataset, find_data
@@ -71,7 +71,7 @@ def test_a_table_and_python_hand_over_bytes_and_pictures(tmp_path):
     row = {"prompt": TAGGED, "images": [{"bytes": x, "path": "gone.png"} for x in (A, B)]}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "rows.parquet")
     assert prompt_of(find_data("data.path", str(tmp_path / "rows.parquet"))) == EXPECTED
-    row = {"question": "What?", "image": images.decoded(A)}
+    row = {"question": "What?", "image": access.decoded(A)}
     assert prompt_of(Dataset((Records([row]),))) == asking(1, "What?")
 
 
@@ -114,14 +114,14 @@ def test_a_web_address_is_fetched_only_if_asked(tmp_path):
     ],
 )
 def test_an_unusable_image_skips_its_row_with_the_reason(tmp_path, monkeypatch, row, reason):
-    monkeypatch.setattr(images, "MOST_PIXELS", 10_000)
+    monkeypatch.setattr(access, "MOST_PIXELS", 10_000)
     PIL.Image.new("1", (101, 100)).save(tmp_path / "huge.png")
     with pytest.raises(BadRow, match=reason):
         prompt_of(in_file(tmp_path, json.loads(json.dumps(row))))
 
 
 def test_tokens_spell_their_images_and_the_shelf_returns_them(monkeypatch):
-    monkeypatch.setattr("dflash_jax.data.image_tokens._MOST_IN_MEMORY", 9000)
+    monkeypatch.setattr("dflash_jax.data.images.tokens._MOST_IN_MEMORY", 9000)
     shelf, pictures = ImageShelf(), [picture(n % 9) for n in range(12)]
     tokens = [7]
     for data in pictures:

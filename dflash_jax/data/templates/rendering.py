@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from dflash_jax.data.image_parts import as_parts
+from dflash_jax.data.images.parts import as_parts
 from dflash_jax.data.messages import Message, quoted_arguments
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import UserError, first_line

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from dflash_jax.config.sampler import GREEDY
 from dflash_jax.config.schema import Config
-from dflash_jax.data.image_tokens import has_images
-from dflash_jax.data.images import as_data_url
+from dflash_jax.data.images.access import as_data_url
+from dflash_jax.data.images.tokens import has_images
 from dflash_jax.data.rows import BadRow
 from dflash_jax.decoding.interface import Request
 from dflash_jax.errors import UserError, first_line

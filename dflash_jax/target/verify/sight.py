@@ -9,8 +9,8 @@ import torch
 
 from dflash_jax.config.schema import DataConfig
 from dflash_jax.data.chats import Chat
-from dflash_jax.data.image_parts import IMAGES, MARK
-from dflash_jax.data.images import as_data_url
+from dflash_jax.data.images.access import as_data_url
+from dflash_jax.data.images.parts import IMAGES, MARK
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import UserError
 from dflash_jax.target.info import TargetInfo

@@ -10,7 +10,7 @@ import sqlite3
 from collections.abc import Iterable
 from typing import Any
 
-from dflash_jax.data.logs import Exchange, exchange_in, flattened
+from dflash_jax.data.logs.exchanges import Exchange, exchange_in, flattened
 from dflash_jax.data.messages import fields_of
 from dflash_jax.data.rows import BadRow, Row
 from dflash_jax.errors import UserError

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dflash_jax.data.logs import flattened
+from dflash_jax.data.logs.exchanges import flattened
 from dflash_jax.data.messages import fields_of, unquoted
 
 
