@@ -47,16 +47,17 @@ def train(
         session = stack.enter_context(open_session(job, cluster, placement, clock, early_log))
 
         start = find_start(job)
+        compilation = stack.enter_context(compiling(job, placement))
         written = stack.enter_context(writing_chats(job, start.step, session))
         data = stack.enter_context(tokenized(job, written, start.record, session))
         run = resolve_run(job, written, data, start, session)
 
-        with compiling(run, placement.mesh) as compilation:
-            replicas = open_target(run, data, start, served or written.replicas, session)
-            memory = divide_memory(run, written, data, start, session)
-            claim_folder(run := memory.run, data, start, session)
-            features = open_features(memory, data, start, replicas, session)
-            programs = compilation.finish(run, features, session)
+        compilation.begin(run)
+        replicas = open_target(run, data, start, served or written.replicas, session)
+        memory = divide_memory(run, written, data, start, session)
+        claim_folder(run := memory.run, data, start, session)
+        features = open_features(memory, data, start, replicas, session)
+        programs = compilation.finish(run, features, session)
         batches_of = functools.partial(
             Batches, data.stream, features.sources, features.kept, placement.mesh
         )

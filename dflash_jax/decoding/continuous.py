@@ -20,16 +20,16 @@ from dflash_jax.decoding.interface import Demand, Request
 from dflash_jax.decoding.layout import PAGE
 from dflash_jax.decoding.pages import Pages, page_names
 from dflash_jax.decoding.passes import CacheShape
-from dflash_jax.decoding.steps import PLAIN, Prompt, Rows, Steps
+from dflash_jax.decoding.steps import MOST_STEPS, PLAIN, Prompt, Rows, Steps
 from dflash_jax.errors import UserError
 from dflash_jax.target.load import Target
 
-_GPU_ROUND = 16  # steps
 _GPU_ROWS, _CPU_ROWS = 2048, 64  # more gain nothing
 _CPU_BYTES = 4 << 30
 _WORKING_BYTES = 3 << 30  # left for a pass's activations and logits
 _TYPICAL = 640  # tokens in a row, for dividing the memory between rows and pages
 _AMPLE = 2048  # tokens in the average row, beyond which no memory is set aside
+_MOST_NEW = 256  # rows; the GPU begins on some while the host prepares the rest
 _FUTILE_EVERY = 128  # tokens
 
 
@@ -46,7 +46,9 @@ def capacity_for(shape: CacheShape, demand: Demand) -> Capacity:
     typical = min(demand.max_length, _TYPICAL) + PAGE
     fitting = min(free // (row_bytes[d] + typical * token_bytes[d]) for d, free in room.items())
     slots = max(1, min(demand.rows or most, most, fitting))
-    slots -= slots % 32 if slots == fitting > 64 else 0  # whole tiles of a product
+    slots -= (
+        slots % (128 if slots > 512 else 32) if slots == fitting > 64 else 0
+    )  # whole tiles of a product
     tokens = demand.max_length + slots * (min(demand.max_length, _AMPLE) + 2 * PAGE)
     for device, free in room.items():
         tokens = min(tokens, (free - slots * row_bytes[device]) // max(token_bytes[device], 1))
@@ -83,7 +85,7 @@ class ContinuousDecoder:
     ) -> None:
         self._capacity, self._sampler, self.is_eager = capacity, sampler, True
         self.steps = Steps(target, shape, capacity.slots, capacity.pages, max_length, sampler)
-        self.round = _GPU_ROUND if target.device.type == "cuda" else 1
+        self.round = MOST_STEPS if target.device.type == "cuda" else 1
         self._free_slots = list(reversed(range(capacity.slots)))
         self._pages = Pages(capacity.pages)
         self._may_share = all(store.per_token for store in shape.stores)  # a recurrence may not
@@ -99,7 +101,8 @@ class ContinuousDecoder:
     @property
     def wanted(self) -> int:
         """Enough to fill the free slots, and those that a round is likely to free."""
-        return len(self._free_slots) + -(-self._capacity.slots // 4) - len(self._waiting)
+        free = min(len(self._free_slots), _MOST_NEW)
+        return free + -(-self._capacity.slots // 4) - len(self._waiting)
 
     @property
     def busy(self) -> bool:

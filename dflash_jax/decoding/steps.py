@@ -1,5 +1,6 @@
 """The device's side of continuous batching: prefill passes, and rounds of decoding steps."""
 
+import concurrent.futures
 import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from dflash_jax.config.sampler import Sampler
 from dflash_jax.data.images.tokens import has_images
+from dflash_jax.decoding.graphs import Graphs
 from dflash_jax.decoding.layout import PADDING, PAGE, Layout
 from dflash_jax.decoding.logits import ROWS, History, adjusted
 from dflash_jax.decoding.passes import (
@@ -25,9 +27,10 @@ from dflash_jax.target.gpus import staged
 from dflash_jax.target.load import Target
 
 _PREFILL_TOKENS = 4096  # in a pass
-_PREFILL_STRIDE = 8
+_PREFILL_STRIDE, _PREFILL_UNIT = 8, 512  # the second of a graph
 _IMAGES_AHEAD = 8  # prompts
-_LEAST_ROWS = 32  # of a graph
+_LEAST_ROWS, _TILE_ROWS = 32, 128  # of a graph, and of a product
+MOST_STEPS = 16  # of a round
 PLAIN = -1  # the start of a row that has neither filters nor penalties
 
 
@@ -79,9 +82,13 @@ class Steps:
             # By slot, what RoPE adds to a position behind images.
             self._shifts = self._table.new_zeros(slots) if target.info.vision else None
             self.states = target.embedding.new_zeros(room, target.head.shape[1])  # of the last step
+            self._pack = self._table.new_zeros(4, _PREFILL_TOKENS)
+            self._written = self._table.new_zeros(MOST_STEPS, room)  # in this round
+            self._taken = self._table.new_zeros(1)  # of its steps
         self._sampler = sampler
-        self._graphs: dict[int, torch.cuda.CUDAGraph] | None = None
-        self._written: list[Tensor] = []
+        self._graphs: Graphs | None = None
+        self._queueing: concurrent.futures.Future[None] | None = None
+        self._round = 0, 0  # its steps and rows
 
     def own_queue(self) -> contextlib.AbstractContextManager[Any]:
         """Work within this follows all that is queued, and holds up no later work of others."""
@@ -91,11 +98,13 @@ class Steps:
 
     def use_graphs(self) -> None:
         """Raises if a step waits for the host, as some mixtures of experts do."""
-        self._pool = torch.cuda.graph_pool_handle()
+        assert self._stream
         with self.own_queue():
+            self._graphs = Graphs(self._stream)
             self._rows.positions.fill_(PADDING)
-            self._graphs = {_LEAST_ROWS: self._step_and_capture(_LEAST_ROWS)}
-            torch.cuda.current_stream().synchronize()  # the caller may now change the weights
+            self._graphs.run(self._step, _LEAST_ROWS)
+            self._prefill(_empty_pack(), _PREFILL_STRIDE)
+            self._stream.synchronize()  # the caller may now change the weights
 
     def allot(self, entries: list[tuple[int, int, int]]) -> None:
         """Each entry is a slot, the number of one of its pages, and that page."""
@@ -122,10 +131,10 @@ class Steps:
                 slots[:], counts[0] = slot, count
                 done, used = done + count, used + count + -count % _PREFILL_STRIDE
                 if used == _PREFILL_TOKENS:
-                    self._prefill(pack)
+                    self._prefill(pack, used)
                     pack, used = _empty_pack(), 0
         if used:
-            self._prefill(pack[:, :used])
+            self._prefill(pack, used)
 
     def _read_images(self, slot: int, prompt: list[int]) -> Tensor | int:
         pack = _empty_pack(len(prompt) + -len(prompt) % _PREFILL_STRIDE)
@@ -135,32 +144,39 @@ class Steps:
         layout = Layout(positions, slots, counts, self._table, _PREFILL_STRIDE)
         return read_images(self._target, pack[0], Pass(layout, self._cache), self._taps)
 
-    def _prefill(self, pack: Int[np.ndarray, "4 T"]) -> None:
-        tokens, positions, slots, counts = staged(pack, self._target.device)
+    def _prefill(self, pack: Int[np.ndarray, "4 T"], used: int) -> None:
+        self._pack.copy_(staged(pack, self._target.device))
+        if self._graphs:
+            self._graphs.run(self._read_pack, min(used + -used % _PREFILL_UNIT, _PREFILL_TOKENS))
+        else:
+            self._read_pack(used)
+
+    def _read_pack(self, size: int) -> None:
+        tokens, positions, slots, counts = self._pack[:, :size]
         layout = Layout(positions, slots, counts, self._table, _PREFILL_STRIDE)
         self._remember(tokens, positions, slots)
         final_states(self._target, tokens, positions, Pass(layout, self._cache), self._taps)
 
     def decode(self, rows: Rows, steps: int) -> None:
         count = len(rows.tokens)
-        size = count if self._graphs is None else _graph_size(count)
         self._rows.positions.fill_(PADDING)
         for tensor, values in zip(self._rows, rows, strict=True):
             tensor[:count] = staged(np.array(values), tensor.device, tensor.dtype)
-        self._written = []
-        for _ in range(steps):
-            if self._graphs is None:
-                self._step(size)
-            elif size in self._graphs:
-                self._graphs[size].replay()
-            else:
-                self._graphs[size] = self._step_and_capture(size)
-            self._written.append(self._rows.tokens[:count].clone())
+        self._taken.zero_()
+        self._round = steps, count
+        if self._graphs:
+            self._queueing = self._graphs.repeat(self._step, _graph_size(count), steps)
+        else:
+            for _ in range(steps):
+                self._step(count)
 
     def written(self) -> list[list[int]]:
         """Each row's tokens from the last round. Those past its end mean nothing."""
+        if self._queueing:
+            self._queueing.result()
+        steps, count = self._round
         with torch.cuda.stream(self._stream):
-            return torch.stack(self._written, dim=1).tolist()
+            return self._written[:steps, :count].T.tolist()
 
     def features(self, pages: list[int], length: int) -> Float[Tensor, "length F"]:
         """Of a row that has ended, on the caller's queue. Nothing reads those of its last token."""
@@ -186,6 +202,8 @@ class Steps:
                 own = own.where(starts[part, None] != PLAIN, logits[part])
                 tokens[part] = sample(own, temperatures[part], seeds[part], positions[part])
         positions.copy_(torch.where(live & (positions + 1 < ends), positions + 1, PADDING))
+        self._written[self._taken, :size] = tokens
+        self._taken += 1
 
     def _remember(
         self, tokens: Int[Tensor, " T"], positions: Int[Tensor, " T"], slots: Int[Tensor, " T"]
@@ -193,18 +211,6 @@ class Steps:
         if self._sampler.penalizes:
             rows = torch.where(positions != PADDING, slots, len(self._history) - 1)
             self._history[rows, positions.clamp(min=0)] = tokens
-
-    def _step_and_capture(self, size: int) -> torch.cuda.CUDAGraph:
-        """The step also compiles the kernels and sets up the libraries, which a capture may not."""
-        graph = torch.cuda.CUDAGraph()
-        self._step(size)
-        # JAX may be at work on another thread; only this one's CUDA calls concern the graph.
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        try:
-            self._step(size)
-        finally:
-            graph.capture_end()
-        return graph
 
 
 def _empty_pack(size: int | None = None) -> Int[np.ndarray, "4 T"]:
@@ -215,6 +221,6 @@ def _empty_pack(size: int | None = None) -> Int[np.ndarray, "4 T"]:
 
 
 def _graph_size(rows: int) -> int:
-    """Rounded up by at most an eighth, or to a multiple of the least size."""
-    unit = max(_LEAST_ROWS, 1 << max(rows.bit_length() - 4, 0))
-    return rows + -rows % unit
+    if rows > _TILE_ROWS:
+        return rows + -rows % _TILE_ROWS
+    return max(_LEAST_ROWS, 1 << (rows - 1).bit_length())

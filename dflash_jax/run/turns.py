@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Generator
 from pathlib import Path
 
-from dflash_jax.data.survey import assumed_survey
 from dflash_jax.generation import job as generation
 from dflash_jax.generation.capture import Capture
 from dflash_jax.generation.chats import Result
@@ -18,11 +17,8 @@ from dflash_jax.run.job import Job
 from dflash_jax.run.session import Session
 from dflash_jax.run.spare import memory_for_features, spare_on_gpus
 from dflash_jax.run.writing import Replicas, job_of, load_for_writing, writer_for
-from dflash_jax.settings.resolve import resolve
 from dflash_jax.target.isolation import release_memory
 from dflash_jax.target.load import DTYPES, Target, dtype_for
-
-_MUCH_DATA = 10**8  # tokens
 
 
 @dataclasses.dataclass
@@ -78,9 +74,7 @@ def load_writers(
         return load_for_writing(config, job.info), None, 0
     dtype = dtype_for(config.target, placement.on_gpu)
     replicas = {tuple(gpus): Target.load(job.info, gpus, dtype) for gpus in placement.replicas}
-    pack, vocabulary = job.info.lengths(config.data).pack_tokens, job.info.config.vocab_size
-    counts = assumed_survey(_MUCH_DATA, pack, config.data, pack, vocabulary).counts
-    run = resolve(config, job.info, placement.hardware, job.existing, counts)
+    run = job.likely_run(placement.hardware)
     release_memory()
     spare = spare_on_gpus(run, placement)
     for_decoder = DECODER_SHARE * min(spare.values(), default=math.inf)
@@ -89,7 +83,7 @@ def load_writers(
     if packs < LEAST_WINDOW and not config.data.reuse_window:
         log.info("features: memory holds those of only %d packs, so they are computed later", packs)
         return replicas, None, 0
-    room = (config.data.reuse_window or packs) * pack
+    room = (config.data.reuse_window or packs) * run.plan.tokens
     return replicas, Capture(kept, run.plan.taps, job.reach, for_decoder, session.clock.now), room
 
 

@@ -1,6 +1,6 @@
-"""Compiling JAX programs on other threads while the main one loads and compiles the target.
+"""Compiling JAX programs on other threads while the main one is busy with the target.
 
-For a 1.7B target that hides half a minute, a third of the training in a run of five minutes.
+For a 1.7B target that hides half a minute, a quarter of the training in a run of five minutes.
 """
 
 import concurrent.futures

@@ -8,6 +8,7 @@ from typing import Any
 from dflash_jax.data.images.parts import as_parts
 from dflash_jax.data.messages import Message, quoted_arguments
 from dflash_jax.data.rows import BadRow
+from dflash_jax.data.written import WRITTEN
 from dflash_jax.errors import UserError, first_line
 
 DAY = "dflash_jax_day"  # a variable that sets the date which a template is told
@@ -118,5 +119,6 @@ class Renderer:
 
 
 def _aliased(message: Message) -> Message:
+    message = {key: value for key, value in message.items() if key != WRITTEN}  # slow to copy
     reasoning = message.get("reasoning_content")
     return message | {"reasoning": reasoning, "thinking": reasoning} if reasoning else message

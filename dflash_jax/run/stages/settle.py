@@ -25,6 +25,8 @@ from dflash_jax.settings.resolve import EPOCHS, reach_of
 from dflash_jax.settings.time_limit import CPU_PACK, costs_of, fit_to_clock
 from dflash_jax.target.info import TargetInfo
 
+_ANSWERS = ANSWER_TOKENS / (PROMPT_TOKENS + ANSWER_TOKENS)  # of a chat's tokens
+
 
 def settle(
     request: RunRequest, info: TargetInfo, machine: Machine, tokens: int | None = None
@@ -41,11 +43,12 @@ def settle(
 
     sample = sample_of(request, info)
     request = with_lengths(request, sample, info, existing, machine)
-    chosen, budget = best_settings(request.settings, info), None
-    if request.config.train.follow_budget and not existing:
-        estimator = Estimator(request.with_settings(chosen).config, info, machine, existing)
-        budget = _budget(request, sample, tokens, estimator)
-        chosen |= budget_settings(request.settings, info, budget)
+    chosen = best_settings(request.settings, info)
+    estimator = Estimator(request.with_settings(chosen).config, info, machine, existing)
+    follows_budget = request.config.train.follow_budget and not existing
+    likely = _likely_tokens(request, sample, tokens, estimator) if follows_budget else math.inf
+    if follows_budget:
+        chosen |= budget_settings(request.settings, info, _ANSWERS * likely)
     if request.config.train.minutes:
         given = request.settings, chosen, info, machine, existing, request.given_data
         fit = decisions.fit or fit_to_clock(*given, request.writes)
@@ -54,11 +57,11 @@ def settle(
         if changed := {key: value for key, value in fit.settings.items() if value != defaults[key]}:
             log.info("clock: to fit the time on this hardware, %s", _as_typed(changed))
         request = request.with_settings(check(fit.settings))
-    if budget is not None:
-        log.info(f"budget: about {budget:,.0f} tokens of answers")
+    if follows_budget:
+        log.info(f"budget: about {_ANSWERS * likely:,.0f} tokens of answers")
     if chosen := {key: value for key, value in chosen.items() if key not in request.settings}:
         log.info("%s: %s", "best" if request.config.train.best else "chosen", _as_typed(chosen))
-    return Job(request.with_settings(chosen), info, existing, warm_start, None, decisions)
+    return Job(request.with_settings(chosen), info, existing, warm_start, None, decisions, likely)
 
 
 def sample_of(request: RunRequest, info: TargetInfo) -> list[Sampled]:
@@ -87,14 +90,14 @@ def with_lengths(
     return request.with_settings(lengths)
 
 
-def _budget(
+def _likely_tokens(
     request: RunRequest, sample: list[Sampled], tokens: int | None, estimator: Estimator
 ) -> float:
-    """The different tokens of answers that the data has, and the steps and the time can reach."""
-    train, answers = request.config.train, ANSWER_TOKENS / (PROMPT_TOKENS + ANSWER_TOKENS)
+    """The different tokens that the data has, and the steps and the time can reach."""
+    train = request.config.train
     limits = [tokens or (request.config.generate.rows or math.inf) * estimator.chat_tokens()]
     if request.given_data:
-        limits = [sum(len(x.answers) * x.weight for x in sample) / answers]
+        limits = [sum(len(x.answers) * x.weight for x in sample) / _ANSWERS]
     if train.steps is not None:
         packs = train.packs_per_step or estimator.machine.gpus * estimator.machine.hosts
         limits.append(train.steps * packs * estimator.outline.tokens)
@@ -102,7 +105,7 @@ def _budget(
         limits.append(train.writing_share * 60 * train.minutes * estimator.writing_rate)
     elif train.minutes:
         limits.append(60 * train.minutes / costs_of(estimator).trained_token)
-    return answers * min(limits)
+    return min(limits)
 
 
 def refuse_spent_minutes(job: Job, clock: Clock) -> None:
