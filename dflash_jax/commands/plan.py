@@ -72,7 +72,7 @@ def plan(
     if exists:
         request = dataclasses.replace(request.with_settings({"data.answers": "keep"}), writes=False)
     job = settle(request, info, machine, tokens)
-    estimator = Estimator(job.config, info, machine, job.existing)
+    estimator = Estimator(job.config, job.info, machine, job.existing)
     with tempfile.TemporaryDirectory() as scratch:
         data = _survey(job, estimator, tokens, Path(scratch))
         return _plan(job, estimator, data, rented.price, traffic)

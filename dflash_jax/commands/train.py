@@ -39,7 +39,7 @@ def train(
             info = target_of(request.config.target)
             started += download_ahead(request.config, info, now)
             job = settle(request, info, find_machine(request.config, cluster))
-            placement = place(job.config, info, cluster, job.existing)
+            placement = place(job.config, job.info, cluster, job.existing)
             served = stack.enter_context(connect_servers(job, placement))
         minutes, spent = job.config.train.minutes, job.decisions.spent
         clock = Clock(now, started, minutes, spent, resumed=bool(job.earlier))

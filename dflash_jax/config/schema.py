@@ -56,7 +56,7 @@ class TargetConfig(_Section, frozen=True):
         None, "The target's precision. Default: bf16 on a GPU, fp32 on a CPU."
     )
     precision: Unset[Choice[Literal["fp8"]]] = _key(
-        None, "fp8 runs the products of its layers in fp8. Default: target.dtype."
+        None, "fp8 runs the products of its layers in fp8. Default: target.dtype; see best."
     )
     vision: Unset[Switch] = _key(
         None, "Load the target's image tower. Default: if the data has images.", fixed=True
@@ -234,7 +234,7 @@ class TrainConfig(_Section, frozen=True):
         None, "The clock time of the whole command. Steps or epochs beside it are the most."
     )
     writing_share: Annotated[float, Number(0.01, 0.9)] = _key(
-        0.5, "Share of train.minutes in which the target writes, if it has to."
+        0.45, "Share of train.minutes in which the target writes, if it has to."
     )
     anchors: Unset[Annotated[int, Number(1, 2**20)]] = _key(
         None,

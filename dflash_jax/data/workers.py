@@ -5,9 +5,11 @@ import concurrent.futures
 import os
 import pickle
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import loky
@@ -55,13 +57,15 @@ def encode_rows(
         yield from (_encode(batch, encoder, forms) for batch in everything)
         return
 
-    # As objects, they would be packed for each worker in turn, and each unpacking waited for.
-    tools = pickle.dumps((encoder, forms))
+    # As arguments, they would be sent to each worker in turn, and its start waited for.
+    tools = tempfile.NamedTemporaryFile()  # noqa: SIM115 (closed with the pool)
+    pickle.dump((encoder, forms), tools)
+    tools.flush()
     # loky neither forks, which CUDA's threads would not survive, nor runs the caller's script.
     pool = loky.ProcessPoolExecutor(
         workers,
         initializer=_start_worker,
-        initargs=(tools, os.getpid()),
+        initargs=(tools.name, os.getpid()),
         env={"TOKENIZERS_PARALLELISM": "false"},
     )
     waiting: collections.deque[concurrent.futures.Future[Encoded]] = collections.deque()
@@ -77,6 +81,7 @@ def encode_rows(
         ) from None
     finally:
         pool.shutdown(kill_workers=True)
+        tools.close()
 
 
 def _batches(rows: Iterable[tuple[int, Row]], most_rows: float) -> Iterator[Batch]:
@@ -125,12 +130,12 @@ def _encode(batch: Batch, encoder: Encoder, forms: Forms) -> Encoded:
 _worker_tools: tuple[Encoder, Forms]
 
 
-def _start_worker(tools: bytes, parent: int) -> None:
+def _start_worker(tools: str, parent: int) -> None:
     global _worker_tools
     os.nice(10)  # all else waits for the parent
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to act on
     threading.Thread(target=_leave_with, args=[parent], daemon=True).start()
-    _worker_tools = pickle.loads(tools)
+    _worker_tools = pickle.loads(Path(tools).read_bytes())
 
 
 def _leave_with(parent: int) -> None:

@@ -23,6 +23,9 @@ class _Stretch(NamedTuple):
     pages: list[Float[Tensor, "PAGE F"]]
     length: int
 
+    def filled_pages(self) -> list[Float[Tensor, "n F"]]:
+        return [*self.pages[:-1], self.pages[-1][: (self.length - 1) % _PAGE + 1]]
+
 
 class KeptFeatures:
     """Holds packs, and chats that the target has just written. One thread uses it at a time.
@@ -49,13 +52,18 @@ class KeptFeatures:
     def get(self, pack: Pack) -> Float[Tensor, "T F"] | None:
         if not (stretches := self._packs.get(tuple(pack.documents)) or self._adopt(pack)):
             return None
-        device = stretches[0].device
-        pieces = [
-            page[: length - first].to(own, non_blocking=True).to(device)
-            for own, pages, length in stretches
-            for first, page in zip(range(0, length, _PAGE), pages, strict=True)
-        ]
-        return torch.cat([*pieces, pieces[0].new_zeros(len(pack.tokens) - pack.used, self._width)])
+        size, device = len(pack.tokens), stretches[0].device
+        found = torch.zeros(size, self._width, dtype=self._dtype, device=device)
+        spans = found[: pack.used].split([stretch.length for stretch in stretches])
+        for stretch, span in zip(stretches, spans, strict=True):
+            own = (
+                span
+                if stretch.device == device
+                else span.new_empty(span.shape, device=stretch.device)
+            )
+            _copy(own.split(_PAGE), stretch.filled_pages())
+            span.copy_(own)
+        return found
 
     def put(self, pack: Pack, features: Float[Tensor, "T F"]) -> None:
         """Does nothing if there is no room."""
@@ -100,10 +108,9 @@ class KeptFeatures:
             if (oldest := next(own, None)) is None:
                 return None
             self._release(self._take_written(oldest))
-        pages = [free.pop() for _ in parts]
-        for page, part in zip(pages, parts, strict=True):
-            page[: len(part)].copy_(part, non_blocking=True)
-        return _Stretch(features.device, pages, len(features))
+        stretch = _Stretch(features.device, [free.pop() for _ in parts], len(features))
+        _copy(stretch.filled_pages(), parts)
+        return stretch
 
     def _grow(self, device: torch.device) -> bool:
         on_gpu = device.type == "cuda"
@@ -119,6 +126,11 @@ class KeptFeatures:
                 self._pages += count
                 return True
         return False
+
+
+def _copy(places: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+    """In one call, since after each a thread has to wait its turn in the interpreter."""
+    torch._foreach_copy_(list(places), list(parts), non_blocking=True)
 
 
 def _name(tokens: Sequence[int] | np.ndarray) -> bytes:

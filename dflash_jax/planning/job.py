@@ -14,7 +14,7 @@ from dflash_jax.training.plan import StepPlan
 _IMPORTING, _EXITING = 19.0, 6.0  # seconds
 # The drafter compiles while the target is loaded, checked and compiled, and answers prompts.
 _COMPILING_DRAFTER, _CHECKING, _COMPILING_TARGET = 21.0, 15.0, 13.0
-_LOADING, _SAVING, _COPYING = 1e9, 6e8, 2e9  # bytes a second: from disk, to disk, to the host
+_LOADING, _SAVING, _COPYING = 1e9, 6e8, 1e9  # bytes a second: from disk, to disk, to the host
 TOKENIZING = 5e5  # tokens a second
 PROMPT_TOKENS, ANSWER_TOKENS = 128, 544  # of a chat that is yet to be written
 _CONTEXT = 470  # of such a chat, averaged over its decoding steps

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ _JAX_DEFAULTS = {
     "jax_numpy_dtype_promotion": "standard",
     "jax_default_device": None,
 }
+# After each call into torch or JAX a thread waits so long for any other that runs Python.
+_SWITCH_SECONDS = 2e-4
 
 
 @contextlib.contextmanager
@@ -31,6 +34,8 @@ def library_defaults() -> Iterator[None]:
     with _jax_options(_JAX_DEFAULTS), torch_defaults(), contextlib.ExitStack() as undo:
         undo.callback(orbax.setLevel, orbax.level)
         orbax.setLevel(logging.CRITICAL)
+        undo.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_SECONDS)
         yield
 
 

@@ -4,7 +4,10 @@ import math
 
 from dflash_jax.config.keys import Settings
 from dflash_jax.drafter.variants.dflash2 import DFlash2
+from dflash_jax.planning.gpus import GpuSpec
 from dflash_jax.target.info import TargetInfo
+
+_TESTED_IN_FP8 = "llama", "mistral", "qwen2", "qwen3", "qwen3_5_text"
 
 
 def best_settings(given: Settings, info: TargetInfo) -> Settings:
@@ -28,6 +31,14 @@ def best_settings(given: Settings, info: TargetInfo) -> Settings:
         if not any(key in given for key in stronger):
             found |= group
     return {key: value for key, value in found.items() if key not in given}
+
+
+def writing_precision(given: Settings, info: TargetInfo, gpu: GpuSpec) -> Settings:
+    """For a target that writes in process: fp8 where the GPU has it and the family is tested."""
+    is_plain = not (info.quantized or info.trust_remote_code or info.experts)
+    suits = gpu.capability >= 8.9 and is_plain and info.config.model_type in _TESTED_IN_FP8
+    is_open = given.get("train.best") and not given.keys() & {"target.precision", "target.dtype"}
+    return {"target.precision": "fp8"} if suits and is_open else {}
 
 
 def _kind(hidden: int) -> Settings:

@@ -2,7 +2,8 @@
 
 Prompts have 128 tokens, and answers from 64 to 1,024. The time runs from the first prompt to the
 last answer, so it has prefill and the last, half-empty batches. Ours also has the decoder's
-start-up check and the capture of its graphs; vLLM's start is left out.
+start-up check and the capture of its graphs; vLLM's start is left out. Both first answer a few
+prompts, so that their kernels are compiled.
 """
 
 import json
@@ -19,7 +20,8 @@ from dflash_jax.config.keys import build
 from dflash_jax.config.sampler import GREEDY
 from dflash_jax.data.records import Records
 from dflash_jax.data.sources import Dataset
-from dflash_jax.decoding.interface import Request
+from dflash_jax.decoding.choice import choose_decoder
+from dflash_jax.decoding.interface import Demand, Request
 from dflash_jax.generation.chats import ChatInProgress, Question
 from dflash_jax.generation.in_process import InProcess
 from dflash_jax.generation.job import answering, finish
@@ -54,6 +56,7 @@ def measure(shape: str, precision: str, rows: int = ROWS) -> dict[str, Any]:
         target.use_fp8()
     config = build({"target.model": shape, "generate.max_new_tokens": LONGEST})
     encoder = target.info.encoder(config.data, target.info.max_positions)
+    choose_decoder(target, Demand(PROMPT, rows=1, cache_in_fp8=target.in_fp8))
     data = Dataset((Records(targets.random_prompts(target.info, rows, PROMPT)),))
     writer = _DrawnLengths(config, Completions(encoder, config.generate, GREEDY), lambda: [target])
     writer.requests = []

@@ -150,7 +150,7 @@ def test_tokens_give_the_whole_job_and_its_cost(config_alone):
 def test_minutes_are_filled_and_too_few_are_refused(config_alone):
     job = planned(config_alone, "--minutes", 30)["job"]
     assert job["seconds"] == pytest.approx(1800, rel=0.01)
-    assert job["parts_seconds"]["answers"] == pytest.approx(0.5 * 1800, rel=0.05)
+    assert job["parts_seconds"]["answers"] == pytest.approx(0.45 * 1800, rel=0.05)
     assert "Give at least --minutes" in refusal("plan", "--target", config_alone, "--minutes", 1)
     assert "--data, or --tokens or --minutes" in refusal("plan", "--target", config_alone)
 

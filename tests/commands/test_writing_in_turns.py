@@ -48,11 +48,12 @@ def check_once_written_and_thrice_trained(tiny, out, asked, batches, gpus):
     from tests.features.test_extractors import load
 
     output = train(tiny, out, asked).stdout
-    assert "in turns with training" in output and "features: 0 packs were computed" in output
     assert len(written(out / "model-written.jsonl")) == ROWS
     packs = [pack for batch in batches for pack in zip(*batch, strict=True)]
     _, uses = np.unique([tokens for tokens, *_ in packs], axis=0, return_counts=True)
     assert len(uses) > 20 and np.median(uses) == 3 == round(uses.mean())
+    again = len(uses) % 2  # a pack of the next pass fills up the last step
+    assert "in turns with training" in output and f"features: {again} packs were computed" in output
     rates = [rate for _, rate in metrics(out, "lr")]
     assert rates[-1] < 0.02 * max(rates)
 

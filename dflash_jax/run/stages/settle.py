@@ -1,5 +1,6 @@
 """The first stage, which `plan` shares: every setting that can be settled without the data."""
 
+import dataclasses
 import math
 
 from dflash_jax.config.keys import Settings, check, settings_of
@@ -17,7 +18,7 @@ from dflash_jax.run.folder import RunFolder
 from dflash_jax.run.job import Job
 from dflash_jax.run.request import RunRequest
 from dflash_jax.settings.architecture import check_unchanged
-from dflash_jax.settings.best import best_settings
+from dflash_jax.settings.best import best_settings, writing_precision
 from dflash_jax.settings.budget import budget_settings
 from dflash_jax.settings.estimator import Estimator, Machine
 from dflash_jax.settings.lengths import LONGEST, lengths_for
@@ -43,7 +44,10 @@ def settle(
 
     sample = sample_of(request, info)
     request = with_lengths(request, sample, info, existing, machine)
-    chosen = best_settings(request.settings, info)
+    chosen, config = best_settings(request.settings, info), request.config
+    if request.writes and not config.answering_servers:
+        chosen |= writing_precision(request.settings, info, machine.gpu)
+        info = dataclasses.replace(info, in_fp8=info.in_fp8 or "target.precision" in chosen)
     estimator = Estimator(request.with_settings(chosen).config, info, machine, existing)
     follows_budget = request.config.train.follow_budget and not existing
     likely = _likely_tokens(request, sample, tokens, estimator) if follows_budget else math.inf
