@@ -7,6 +7,8 @@
     features                           `target.servers` gives the features and losses of a replica,
                                        and its answers are trained as the tokens that it wrote
 
+For images, `small_seeing_target` makes a model and data.
+
 It prints a line of JSON for each check, and exits with 1 if any fails.
 """
 
@@ -22,6 +24,7 @@ import numpy as np
 import dflash_jax
 from dflash_jax.config.keys import build
 from dflash_jax.config.sampler import GREEDY, Sampler
+from dflash_jax.data.images.tokens import IMAGES_FILE
 from dflash_jax.data.packs import pack_of
 from dflash_jax.data.store import TokenStore
 from dflash_jax.features.extractors import Packed
@@ -132,15 +135,22 @@ def share_as_written(args: argparse.Namespace, url: str) -> float:
 
 
 def feature_errors(model: str, url: str, taps: list[int], store: Path, on_gpu: bool) -> list[float]:
-    """The median relative error of each tap and the final state."""
-    config, dtype = build({"target.model": model, "target.servers": url}), default_dtype(on_gpu)
+    """The median relative error of each tap and the final state; at images' rows, if any."""
+    asked = {"target.model": model, "target.servers": url}
+    config, dtype = (
+        build(asked | {"target.vision": (store / IMAGES_FILE).exists()}),
+        default_dtype(on_gpu),
+    )
     info, pack = target_of(config.target), pack_of(TokenStore(store), range(4), 4096)
+    if info.vision:
+        info.vision.shelf.mount(store)
     taps = [*taps, info.depth]
     with served_target(config, info, taps, dtype) as served:
         theirs = served.source(taps).features(pack)
     ours = Packed(Target.load(info, [0] * on_gpu, dtype), taps).features(pack)
     by_tap = (x[: pack.used].cpu().unflatten(1, (len(taps), -1)) for x in (theirs, ours))
-    return relative_errors(*by_tap).median(0).values.tolist()
+    rows = pack.tokens[: pack.used] < 0 if info.vision else slice(None)
+    return relative_errors(*by_tap)[rows].median(0).values.tolist()
 
 
 def main() -> None:

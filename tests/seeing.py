@@ -60,10 +60,11 @@ KINDS = {
 }
 
 
-def save_seeing_target(folder, kind):
+def save_seeing_target(folder, kind, other_text=(), other_tower=()):
     torch.manual_seed(0)
     text, tower, ids = KINDS[kind]
-    text = SHAPE | text | {"max_position_embeddings": 1024}
+    text = SHAPE | text | {"max_position_embeddings": 1024} | dict(other_text)
+    tower = tower | dict(other_tower)
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=tower, **ids)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     template = {"qwen3_5": "qwen3_5_nothink"}.get(kind, kind)
