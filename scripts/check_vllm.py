@@ -48,7 +48,7 @@ SHORT = {
 STEADY = {"optim.name": "adamw", "optim.lr": 1e-4, "loss.weighting": "decay"}
 FLAGS = [*servers.beside_others(cache_gb=4, requests=32), "--max-model-len", "2048"]
 AGREEMENT = 0.03
-SAMPLERS, SAMPLES = (GREEDY, Sampler(1.0), Sampler(0.6, top_p=0.95, top_k=20)), 4
+SAMPLERS = GREEDY, Sampler(1.0), Sampler(0.6, top_p=0.95, top_k=20)
 # The median token's relative error, by dtype. A tap that is one layer off differs by over 0.1.
 FEATURE_TOLERANCE = {"fp32": 1e-3, "bf16": 0.04}
 
@@ -72,7 +72,7 @@ def served_length(kind: str, args: argparse.Namespace) -> dict[str, Any]:
         for sampler in SAMPLERS:
             # Sampled answers are others in the server, so each prompt is asked several times.
             lines = Path(args.prompts).read_bytes().splitlines()[:64]
-            prompts = list(map(json.loads, lines)) * (SAMPLES if sampler.temperature else 1)
+            prompts = list(map(json.loads, lines)) * (args.samples if sampler.temperature else 1)
             given = {"settings": sampler.settings(), "temperature": sampler.temperature}
             [replay] = dflash_jax.evaluate_drafter(export, prompts, **given)["results"]
             ways = (
@@ -89,6 +89,7 @@ def served_length(kind: str, args: argparse.Namespace) -> dict[str, Any]:
                 rows[-1] |= {
                     "served": found["accept_length"],
                     "replayed": by_tokens[-1]["accept_length"],
+                    "replay_interval": (replay["sampled"] or replay)["interval"],
                 }
     has_learned = rows[0]["replayed"] > 1.2  # or a drafter that vLLM misreads would agree too
     agree = all(abs(row["served"] / row["replayed"] - 1) <= AGREEMENT for row in rows)
@@ -163,6 +164,7 @@ def main() -> None:
         parser.add_argument(flag, required=True)
     parser.add_argument("--vllm", type=shlex.split, default="vllm", metavar="COMMAND")
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--samples", type=int, default=4, help="sampled answers to each prompt")
     args = parser.parse_intermixed_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     servers.exit_on_termination()

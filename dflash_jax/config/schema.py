@@ -145,7 +145,9 @@ class DrafterConfig(_Section, frozen=True):
     kind: Unset[Choice[Literal["dflash", "dflash2", "dspark", "lilicorr"]]] = _key(
         None, "The drafter's architecture. Default: dflash.", fixed=True
     )
-    layers: Unset[Annotated[int, Number(1, 64)]] = _key(None, "Depth. Default: 5.", fixed=True)
+    layers: Unset[Annotated[int, Number(1, 64)]] = _key(
+        None, "Depth. Default: 3 to 5, by the budget.", fixed=True
+    )
     block_size: Unset[Annotated[int, Number(2, 256)]] = _key(
         None, "Slots in a block, with the anchor. Default: 8 or 16; 7 for dspark.", fixed=True
     )

@@ -42,10 +42,10 @@ def written_per_second(target: Decoding, gpu: GpuSpec, gpus: int, item: int, in_
     cached = 1 if in_fp8 else item
     held = target.cache_bytes(cached, PROMPT_TOKENS + ANSWER_TOKENS) + 4 * target.state
     rows = int(np.clip(room / max(held, 1), 1, 2048 if gpu.capability else 32))
-    reading, multiplying = 0.8 * gpu.bandwidth, (1.2 if in_fp8 else 0.6) * gpu.flops
+    reading, multiplying = 0.77 * gpu.bandwidth, (1.2 if in_fp8 else 0.6) * gpu.flops
     products = max(target.weight_bytes(item, rows) / reading, target.flops(rows) / multiplying)
     caches = rows * (target.cache_bytes(cached, _CONTEXT) + 8 * target.state) / reading
-    small_kernels = target.layers * (40e-6 + rows * target.width * 40 / reading)
+    small_kernels = target.layers * (40e-6 + rows * target.width * 70 / reading)
     chat = ANSWER_TOKENS * (products + caches + small_kernels) / rows
     chat += 1.5 * target.flops(PROMPT_TOKENS) / multiplying
     return min((PROMPT_TOKENS + ANSWER_TOKENS) / chat, _MOST_WRITTEN)

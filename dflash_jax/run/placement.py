@@ -28,7 +28,8 @@ from dflash_jax.target.info import TargetInfo
 def find_machine(config: Config, cluster: Cluster) -> Machine:
     if not (memories := usable_gpus(bool(config.target.gpus or config.train.gpus))):
         return Machine(*cpu_with(len(os.sched_getaffinity(0))), 1, cluster.processes)
-    return Machine(*_kind_of_gpu(min(memories)), len(memories), cluster.processes)
+    is_known = bool(gpu_of_device(gpu_name() or ""))
+    return Machine(*_kind_of_gpu(min(memories)), len(memories), cluster.processes, is_known)
 
 
 def place(

@@ -4,10 +4,10 @@ import math
 
 from dflash_jax.config.keys import Settings
 from dflash_jax.drafter.variants.dflash2 import DFlash2
-from dflash_jax.planning.gpus import GpuSpec
+from dflash_jax.settings.estimator import Machine
 from dflash_jax.target.info import TargetInfo
 
-_TESTED_IN_FP8 = "llama", "mistral", "qwen2", "qwen3", "qwen3_5_text"
+_TESTED_IN_FP8 = "llama", "qwen2", "qwen3", "qwen3_5_text"
 
 
 def best_settings(given: Settings, info: TargetInfo) -> Settings:
@@ -33,10 +33,11 @@ def best_settings(given: Settings, info: TargetInfo) -> Settings:
     return {key: value for key, value in found.items() if key not in given}
 
 
-def writing_precision(given: Settings, info: TargetInfo, gpu: GpuSpec) -> Settings:
-    """For a target that writes in process: fp8 where the GPU has it and the family is tested."""
+def writing_precision(given: Settings, info: TargetInfo, machine: Machine) -> Settings:
+    """For a target that writes in process: fp8 on the GPUs and families on which it has run."""
     is_plain = not (info.quantized or info.trust_remote_code or info.experts)
-    suits = gpu.capability >= 8.9 and is_plain and info.config.model_type in _TESTED_IN_FP8
+    is_hopper = machine.is_known and machine.gpu.capability == 9
+    suits = is_hopper and is_plain and info.config.model_type in _TESTED_IN_FP8
     is_open = given.get("train.best") and not given.keys() & {"target.precision", "target.dtype"}
     return {"target.precision": "fp8"} if suits and is_open else {}
 

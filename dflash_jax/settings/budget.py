@@ -4,6 +4,7 @@ A drafter of the paper's size learns too slowly for a small budget, and then lea
 heart. docs/recipes.md states the rule.
 """
 
+import bisect
 import math
 
 from dflash_jax.config.keys import Settings
@@ -12,27 +13,31 @@ from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.settings.architecture import derive_spec
 from dflash_jax.target.info import TargetInfo
 
-_PAPER_TOKENS, _SMALL_TOKENS = 5e8, 3e6
-_SMALL_WIDTH, _LEAST_WIDTH = 0.25, 0.125  # of the paper's MLP, at the small budget and at any
-_SMALL_DECAY, _LEAST_DECAY = 0.5, 0.1  # the second is speculators'
+_PAPER_TOKENS, _LEAST_WIDTH = 5e8, 0.125  # the second of the paper's MLP
+_DEEPER_FROM, _LEAST_LAYERS = (1e7, 1e8), 3  # tokens at which a layer is added
+_SMALL_TOKENS, _SMALL_DECAY, _LEAST_DECAY = 3e6, 0.5, 0.1  # the last is speculators'
 _SHORT_BLOCK, _SHORT_BLOCK_TOKENS = 8, 5e7
-_MLP_MULTIPLE, _GPUS = 128, 8  # an engine may split the drafter over so many
+_MLP_MULTIPLE = 256  # as Muon's kernel needs
+_GPUS = 8  # an engine may split the drafter over so many
 
 
 def budget_settings(given: Settings, info: TargetInfo, tokens: float) -> Settings:
     """The settings to add to those of a new drafter."""
     with info.handling():
         paper = derive_spec(DrafterConfig(), info)
-    exponent = math.log(_SMALL_WIDTH) / math.log(_SMALL_TOKENS / _PAPER_TOKENS)
-    width = min(max((tokens / _PAPER_TOKENS) ** exponent, _LEAST_WIDTH), 1)
-    mlp = _MLP_MULTIPLE * math.ceil(width * paper.intermediate_size / _MLP_MULTIPLE)
+    width = min(max(math.cbrt(tokens / _PAPER_TOKENS), _LEAST_WIDTH), 1)
+    mlp = paper.intermediate_size
+    if width < 1:
+        mlp = min(_MLP_MULTIPLE * max(round(width * mlp / _MLP_MULTIPLE), 1), mlp)
     decay = _SMALL_DECAY * math.sqrt(_SMALL_TOKENS / max(tokens, _SMALL_TOKENS))
     found: Settings = {
-        "drafter.intermediate_size": min(mlp, paper.intermediate_size),
+        "drafter.intermediate_size": mlp,
         "optim.weight_decay": round(max(decay, _LEAST_DECAY), 2),
     }
+    if not given.keys() & {"drafter.layer_types", "drafter.target_layers"}:
+        found["drafter.layers"] = _LEAST_LAYERS + bisect.bisect(_DEEPER_FROM, tokens)
     if not given.keys() & {"drafter.heads", "drafter.kv_heads", "drafter.head_dim"}:
-        found |= _heads(paper, math.sqrt(width))
+        found |= _heads(paper, math.cbrt(width))
     if tokens < _SHORT_BLOCK_TOKENS and given.get("drafter.kind") != "dspark":  # it has 7
         found["drafter.block_size"] = _SHORT_BLOCK
     return {key: value for key, value in found.items() if key not in given}
@@ -40,8 +45,8 @@ def budget_settings(given: Settings, info: TargetInfo, tokens: float) -> Setting
 
 def _heads(paper: DrafterSpec, share: float) -> Settings:
     """Key heads are a power of two, so any number of GPUs divides them or they divide it."""
-    heads = _GPUS * max(round(share * paper.heads / _GPUS), 1)
-    if heads >= paper.heads:
+    heads = _GPUS * max(int(share * paper.heads / _GPUS), 1)
+    if share == 1 or heads >= paper.heads:
         return {}
     fitting = (n for n in (8, 4, 2, 1) if n <= min(paper.kv_heads, heads // 4))
     return {"drafter.heads": heads, "drafter.kv_heads": next(fitting)}

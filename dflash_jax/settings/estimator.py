@@ -39,6 +39,7 @@ class Machine(NamedTuple):
     gpu: GpuSpec
     gpus: int  # of each host; a CPU counts as one
     hosts: int
+    is_known: bool = True  # or else the figures are another GPU's
 
 
 class Estimator:

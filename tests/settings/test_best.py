@@ -10,9 +10,13 @@ from dflash_jax.config.keys import build, check
 from dflash_jax.config.stored import read_stored
 from dflash_jax.formats.engine import read_export
 from dflash_jax.formats.serving import serving, serving_commands
+from dflash_jax.run import placement
+from dflash_jax.run.request import read_request
+from dflash_jax.run.stages.settle import settle
+from dflash_jax.runtime.cluster import Cluster
 from dflash_jax.settings.architecture import derive_spec
 from dflash_jax.settings.best import best_settings
-from dflash_jax.target.info import TargetInfo
+from dflash_jax.target.info import TargetInfo, target_of
 from tests.command_line import arguments, invoke
 
 
@@ -62,6 +66,32 @@ def test_it_yields_to_what_is_given(given, left_out):
         return any(key.startswith(left_out) for key in keys)
 
     assert chooses_it({}) and not chooses_it(given)
+
+
+@pytest.mark.parametrize(
+    ("kind", "card", "given", "is_fp8"),
+    [
+        ("llama", "h200", {}, True),
+        ("llama", "a100", {}, False),
+        ("llama", "NVIDIA A10G", {}, False),
+        ("qwen3_moe", "h200", {}, False),
+        ("llama", "h200", {"train.best": False}, False),
+        ("llama", "h200", {"target.dtype": "bf16"}, False),
+        ("llama", "h200", {"target.precision": None}, False),
+        ("llama", "h200", {"generate.server": "http://127.0.0.1:1"}, False),
+    ],
+)
+def test_the_target_writes_in_fp8_only_where_that_is_known_to_work(
+    tmp_path, monkeypatch, kind, card, given, is_fp8
+):
+    monkeypatch.setattr(placement, "usable_gpus", lambda named: [80e9])
+    monkeypatch.setattr(placement, "gpu_name", lambda: card)
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    asked = {"target.model": str(tmp_path), "train.best": True, "train.minutes": 30} | given
+    request = read_request(check(asked | {"out": str(tmp_path / "run")}), None, "--minutes")
+    info = target_of(request.config.target, with_tokenizer=False)
+    job = settle(request, info, placement.find_machine(request.config, Cluster()))
+    assert job.info.in_fp8 == (job.config.target.precision == "fp8") == is_fp8
 
 
 def test_all_engines_serve_it_and_a_later_release_resumes_it_unchanged(tiny, tmp_path, monkeypatch):

@@ -48,6 +48,8 @@ def test_the_time_or_the_data_decides_and_keys_and_the_paper_stand(tmp_path):
     paper = drafter("paper", 1e6)
     assert short["weights"] < 0.5 * long["weights"] == 0.5 * paper["weights"]
     assert drafter(tokens=1e6, **{"train.minutes": 600})["weights"] < short["weights"]
+    assert (short["drafter.layers"], long["drafter.layers"]) == (3, 5)
+    assert drafter(tokens=1e6, **{"drafter.layer_types": ["full"] * 2})["drafter.layers"] == 2
     assert short["drafter.window"] and paper["drafter.window"] is None
     assert drafter(tokens=1e6, **{"train.follow_budget": False}) == paper
     assert drafter(tokens=1e6, **{"drafter.block_size": 12})["drafter.block_size"] == 12

@@ -46,7 +46,7 @@ def settle(
     request = with_lengths(request, sample, info, existing, machine)
     chosen, config = best_settings(request.settings, info), request.config
     if request.writes and not config.answering_servers:
-        chosen |= writing_precision(request.settings, info, machine.gpu)
+        chosen |= writing_precision(request.settings, info, machine)
         info = dataclasses.replace(info, in_fp8=info.in_fp8 or "target.precision" in chosen)
     estimator = Estimator(request.with_settings(chosen).config, info, machine, existing)
     follows_budget = request.config.train.follow_budget and not existing
