@@ -37,7 +37,7 @@ def budget_settings(given: Settings, info: TargetInfo, tokens: float) -> Setting
     if not given.keys() & {"drafter.layer_types", "drafter.target_layers"}:
         found["drafter.layers"] = _LEAST_LAYERS + bisect.bisect(_DEEPER_FROM, tokens)
     if not given.keys() & {"drafter.heads", "drafter.kv_heads", "drafter.head_dim"}:
-        found |= _heads(paper, math.cbrt(width))
+        found |= _heads(paper, max(math.sqrt(width), 0.5))
     if tokens < _SHORT_BLOCK_TOKENS and given.get("drafter.kind") != "dspark":  # it has 7
         found["drafter.block_size"] = _SHORT_BLOCK
     return {key: value for key, value in found.items() if key not in given}
@@ -45,7 +45,7 @@ def budget_settings(given: Settings, info: TargetInfo, tokens: float) -> Setting
 
 def _heads(paper: DrafterSpec, share: float) -> Settings:
     """Key heads are a power of two, so any number of GPUs divides them or they divide it."""
-    heads = _GPUS * max(int(share * paper.heads / _GPUS), 1)
+    heads = _GPUS * max(round(share * paper.heads / _GPUS), 1)
     if share == 1 or heads >= paper.heads:
         return {}
     fitting = (n for n in (8, 4, 2, 1) if n <= min(paper.kv_heads, heads // 4))

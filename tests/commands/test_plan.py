@@ -192,6 +192,7 @@ def test_jax_leaves_torch_room_for_long_packs_and_both_must_fit(config_alone):
         return planned(
             config_alone,
             *given,
+            "drafter.layers=5",
             "train.anchors=512",
             f"data.pack_tokens={tokens}",
             "train.packs_per_step=4",

@@ -64,7 +64,7 @@ def test_three_flags_are_a_complete_run(tiny, tmp_path):
         command_line.invoke("train", *flags, "train.steps=0", "data.eval_prompts=0").exit_code == 0
     )
     spec = dflash_jax.load_drafter(tmp_path).spec
-    assert (len(spec.windows), spec.block_size, spec.heads, spec.head_dim) == (5, 8, 4, 16)
+    assert (len(spec.windows), spec.block_size, spec.heads, spec.head_dim) == (3, 8, 4, 16)
 
 
 def test_the_feature_cache_gives_the_live_targets_losses(tiny, tmp_path, finished):

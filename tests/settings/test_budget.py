@@ -44,7 +44,7 @@ def test_the_time_or_the_data_decides_and_keys_and_the_paper_stand(tmp_path):
         )
         return plan["drafter"]
 
-    short, long = (drafter(**{"train.minutes": minutes}) for minutes in (5, 600))
+    short, long = (drafter(**{"train.minutes": minutes}) for minutes in (5, 900))
     paper = drafter("paper", 1e6)
     assert short["weights"] < 0.5 * long["weights"] == 0.5 * paper["weights"]
     assert drafter(tokens=1e6, **{"train.minutes": 600})["weights"] < short["weights"]
