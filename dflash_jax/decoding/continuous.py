@@ -46,9 +46,8 @@ def capacity_for(shape: CacheShape, demand: Demand) -> Capacity:
     typical = min(demand.max_length, _TYPICAL) + PAGE
     fitting = min(free // (row_bytes[d] + typical * token_bytes[d]) for d, free in room.items())
     slots = max(1, min(demand.rows or most, most, fitting))
-    slots -= (
-        slots % (128 if slots > 512 else 32) if slots == fitting > 64 else 0
-    )  # whole tiles of a product
+    tile = 128 if slots > 512 else 32  # of a product
+    slots -= slots % tile if slots == fitting > 64 else 0
     tokens = demand.max_length + slots * (min(demand.max_length, _AMPLE) + 2 * PAGE)
     for device, free in room.items():
         tokens = min(tokens, (free - slots * row_bytes[device]) // max(token_bytes[device], 1))
