@@ -138,10 +138,8 @@ def share_as_written(args: argparse.Namespace, url: str) -> float:
 def feature_errors(model: str, url: str, taps: list[int], store: Path, on_gpu: bool) -> list[float]:
     """The median relative error of each tap and the final state; at images' rows, if any."""
     asked = {"target.model": model, "target.servers": url}
-    config, dtype = (
-        build(asked | {"target.vision": (store / IMAGES_FILE).exists()}),
-        default_dtype(on_gpu),
-    )
+    asked |= {"target.vision": (store / IMAGES_FILE).exists()}
+    config, dtype = build(asked), default_dtype(on_gpu)
     info, pack = target_of(config.target), pack_of(TokenStore(store), range(4), 4096)
     if info.vision:
         info.vision.shelf.mount(store)

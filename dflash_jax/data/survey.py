@@ -23,6 +23,7 @@ from dflash_jax.frontend import Advance
 from dflash_jax.logs import log
 
 SAMPLE_ROWS = 2000  # of each source
+MUCH_DATA = 10**8  # tokens; assumed where a choice must be made before the data is read
 
 
 class Survey(NamedTuple):

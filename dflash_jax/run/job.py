@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from dflash_jax.config.schema import Config
-from dflash_jax.data.survey import assumed_survey
+from dflash_jax.data.survey import MUCH_DATA, assumed_survey
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.formats.engine import Stored
 from dflash_jax.run.decisions import Decisions
@@ -13,8 +13,6 @@ from dflash_jax.run.request import RunRequest
 from dflash_jax.settings.resolve import ResolvedRun, reach_of, resolve
 from dflash_jax.target.info import TargetInfo
 from dflash_jax.training.plan import Hardware
-
-MUCH_DATA = 10**8  # tokens
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 from dflash_jax.config.keys import build, settings_of
 from dflash_jax.config.schema import Config
 from dflash_jax.config.values import addresses_in
-from dflash_jax.data.survey import Survey, assumed_survey
+from dflash_jax.data.survey import MUCH_DATA, Survey, assumed_survey
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.kernels.backends import Chip
 from dflash_jax.planning import job
@@ -30,8 +30,6 @@ from dflash_jax.settings.sizes import replica_size, target_size
 from dflash_jax.target.info import TargetInfo
 from dflash_jax.target.size import decoding_counts
 from dflash_jax.training.plan import Hardware, StepPlan
-
-_ASSUMED_TOKENS = 10**8  # GPUs and defaults must be chosen before the data is read
 
 
 class Machine(NamedTuple):
@@ -144,7 +142,7 @@ class Estimator:
         """The run on much data of the usual kind, and that data."""
         longest = self.info.lengths(self.config.data).max_length
         chat = min(job.PROMPT_TOKENS + job.ANSWER_TOKENS, longest)
-        data = self.assumed_data(_ASSUMED_TOKENS, chat)
+        data = self.assumed_data(MUCH_DATA, chat)
         run = self.run_on(data, split)
         if self.config.train.is_open_ended and not self.is_decoded:  # time may allow no more
             run = dataclasses.replace(run, steps=run.packs_per_epoch // run.packs_per_step)

@@ -44,14 +44,14 @@ def settle(
 
     sample = sample_of(request, info)
     request = with_lengths(request, sample, info, existing, machine)
-    chosen, config = best_settings(request.settings, info), request.config
-    if request.writes and not config.answering_servers:
+    chosen = best_settings(request.settings, info)
+    if request.writes and not request.config.answering_servers:
         chosen |= writing_precision(request.settings, info, machine)
         info = dataclasses.replace(info, in_fp8=info.in_fp8 or "target.precision" in chosen)
     estimator = Estimator(request.with_settings(chosen).config, info, machine, existing)
-    follows_budget = request.config.train.follow_budget and not existing
-    likely = _likely_tokens(request, sample, tokens, estimator) if follows_budget else math.inf
-    if follows_budget:
+    likely = math.inf
+    if follows_budget := request.config.train.follow_budget and not existing:
+        likely = _likely_tokens(request, sample, tokens, estimator)
         chosen |= budget_settings(request.settings, info, _ANSWERS * likely)
     if request.config.train.minutes:
         given = request.settings, chosen, info, machine, existing, request.given_data
