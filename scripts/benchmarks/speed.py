@@ -69,8 +69,10 @@ def cases(part: str, args: argparse.Namespace) -> list[Row]:
 
 def measure(part: str, case: Row, args: argparse.Namespace) -> Iterable[Row]:
     shape, folder, precision = args.shape, args.folder, case.get("precision", "")
-    if part in ("step", "writing"):
-        return [apart(f"scripts.benchmarks.{part}:measure", shape, precision)]
+    if part == "step":
+        return [apart("scripts.benchmarks.step:measure", shape, precision)]
+    if part == "writing":
+        return [apart("scripts.benchmarks.writing:measure", shape, precision, args.chats)]
     if part == "peers":
         if not importlib.util.find_spec(case["trainer"]):
             return [{"skipped": "it is not installed"}]
@@ -109,7 +111,7 @@ def main() -> None:
     parser.add_argument(
         "--concurrency", type=int, nargs="+", default=[1024, 512, 256], help="of vllm-writing"
     )
-    parser.add_argument("--chats", type=int, help="of the parts that train")
+    parser.add_argument("--chats", type=int, help="of writing, and of the parts that train")
     args = parser.parse_intermixed_args()
     args.settings = [word for word in args.parts if "=" in word]
     args.parts = [word for word in args.parts if "=" not in word]

@@ -50,14 +50,14 @@ class _DrawnLengths(InProcess):
 
 
 @torch_defaults()
-def measure(shape: str, precision: str, rows: int = ROWS) -> dict[str, Any]:
+def measure(shape: str, precision: str, rows: int | None = None) -> dict[str, Any]:
     target = targets.random_target(shape)
     if precision == "fp8":
         target.use_fp8()
     config = build({"target.model": shape, "generate.max_new_tokens": LONGEST})
     encoder = target.info.encoder(config.data, target.info.max_positions)
     choose_decoder(target, Demand(PROMPT, rows=1, cache_in_fp8=target.in_fp8))
-    data = Dataset((Records(targets.random_prompts(target.info, rows, PROMPT)),))
+    data = Dataset((Records(targets.random_prompts(target.info, rows or ROWS, PROMPT)),))
     writer = _DrawnLengths(config, Completions(encoder, config.generate, GREEDY), lambda: [target])
     writer.requests = []
     with tempfile.TemporaryDirectory() as folder:
