@@ -13,6 +13,7 @@ from dflash_jax.run.result import TrainedRun
 from dflash_jax.run.session import open_session
 from dflash_jax.run.stages.chats import writing_chats
 from dflash_jax.run.stages.conclusion import conclude
+from dflash_jax.run.stages.drills import drill
 from dflash_jax.run.stages.features import open_features
 from dflash_jax.run.stages.memory import divide_memory
 from dflash_jax.run.stages.outputs import claim_folder, open_outputs
@@ -58,6 +59,7 @@ def train(
         claim_folder(run := memory.run, data, start, session)
         features = open_features(memory, data, start, replicas, session)
         programs = compilation.finish(run, features, session)
+        start = drill(run, data.corpus.stream, start, features, programs.step, session)
         batches_of = functools.partial(
             Batches, data.stream, features.sources, features.kept, placement.mesh
         )

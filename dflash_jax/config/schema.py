@@ -228,6 +228,9 @@ class TrainConfig(_Section, frozen=True):
     follow_budget: Switch = _key(
         True, "Size, block, step and decay suit the data and the time, with a window.", fixed=True
     )
+    drills: Switch = _key(
+        False, "Teach a new drafter to copy first. Default: on a GPU, by the budget.", fixed=True
+    )
     steps: Unset[Index] = _key(None, "Optimizer steps. Default: enough for the epochs.")
     epochs: Unset[Annotated[float, Number(above=0, most=1e6)]] = _key(
         None, "Passes over the data. Default: 6."

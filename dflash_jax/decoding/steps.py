@@ -69,6 +69,9 @@ class Steps:
         width, room = min(pages, -(-max_length // PAGE)), _graph_size(slots)
         with self.own_queue():  # or memory that is freed during a round could be handed out again
             self._cache = shape.allocate(slots, pages)
+            self._no_features = target.embedding.new_zeros(
+                1, len(shape.taps) * target.head.shape[1]
+            )
             self._table = torch.zeros(slots, width, dtype=torch.long, device=device)
             # Each slot's tokens, if penalties need them. A last row takes those of padding.
             self._history = self._table.new_zeros(
@@ -180,8 +183,10 @@ class Steps:
 
     def features(self, pages: list[int], length: int) -> Float[Tensor, "length F"]:
         """Of a row that has ended, on the caller's queue. Nothing reads those of its last token."""
-        found = self._cache[-1][staged(np.array(pages), self._target.device)].flatten(0, 1)
-        return torch.nn.functional.pad(found[: length - 1], (0, 0, 0, 1))
+        whole, rest = divmod(length - 1, PAGE)
+        parts = [self._cache[-1][page] for page in pages[:whole]]
+        parts += [self._cache[-1][page, :rest] for page in pages[whole : whole + 1]]
+        return torch.cat([*parts, self._no_features])  # in one launch, since the host is busy
 
     def _step(self, size: int) -> None:
         target, rows = self._target, Rows._make(tensor[:size] for tensor in self._rows)

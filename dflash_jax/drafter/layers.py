@@ -18,11 +18,12 @@ from dflash_jax.kernels.norm import Rotation
 from dflash_jax.kernels.products import project
 
 Initializer = Callable[[PRNGKeyArray, tuple[int, ...]], Array]
+INITIAL_SIZE = 0.02
 
 
 def small_normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     """Qwen3's initialisation of a matrix."""
-    return 0.02 * jax.random.normal(key, shape)
+    return INITIAL_SIZE * jax.random.normal(key, shape)
 
 
 def declare(shape: tuple[int, ...], initializer: Initializer = small_normal) -> nnx.Param:

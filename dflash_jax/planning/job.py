@@ -21,6 +21,7 @@ _CONTEXT = 470  # of such a chat, averaged over its decoding steps
 _MOST_WRITTEN = 80e3  # tokens a second, beyond which the host cannot keep up
 _SAVING_SHARE = 0.02  # of a time limit
 EVALUATIONS = 10  # of a run by the clock, beside the first
+DRILL_STEPS, DRILL_USES = 800, 3  # that they usually take; of a batch, with other anchors
 PARTS = "start", "answers", "features", "training", "evaluation", "saving"
 
 

@@ -1,4 +1,4 @@
-"""The weights that a run starts from: a checkpoint's, another drafter's, or random ones."""
+"""The weights that a run starts from: a checkpoint's, another drafter's, or new ones."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from dflash_jax.training import state
 
 class Start(NamedTuple):
     record: CheckpointRecord | None = None  # of the checkpoint to resume
-    arrays: dict[str, Any] | None = None  # of the same
+    arrays: dict[str, Any] | None = None  # of the same, or from the drills
     warm_start: Stored | None = None
 
     @property

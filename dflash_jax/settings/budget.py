@@ -10,13 +10,16 @@ import math
 from dflash_jax.config.keys import Settings
 from dflash_jax.config.schema import DrafterConfig
 from dflash_jax.drafter.spec import DrafterSpec
+from dflash_jax.planning.job import DRILL_STEPS
 from dflash_jax.settings.architecture import derive_spec
+from dflash_jax.settings.estimator import Estimator
 from dflash_jax.target.info import TargetInfo
 
 _PAPER_TOKENS, _LEAST_WIDTH = 5e8, 0.125  # the second of the paper's MLP
 _DEEPER_FROM, _LEAST_LAYERS = (1e7, 1e8), 3  # tokens at which a layer is added
 _SMALL_TOKENS, _SMALL_DECAY, _LEAST_DECAY = 3e6, 0.5, 0.1  # the last is speculators'
 _SHORT_BLOCK, _SHORT_BLOCK_TOKENS = 8, 5e7
+_DRILLED, _DRILL_SHARE = (3e5, 1e8), 0.25  # tokens; of a time limit
 _MLP_MULTIPLE = 256  # as Muon's kernel needs
 _GPUS = 8  # an engine may split the drafter over so many
 
@@ -41,6 +44,20 @@ def budget_settings(given: Settings, info: TargetInfo, tokens: float) -> Setting
     if tokens < _SHORT_BLOCK_TOKENS and given.get("drafter.kind") != "dspark":  # it has 7
         found["drafter.block_size"] = _SHORT_BLOCK
     return {key: value for key, value in found.items() if key not in given}
+
+
+def drill_settings(given: Settings, tokens: float, estimator: Estimator) -> Settings:
+    """Drills pay if they are a small part of the run. With much data a drafter needs none."""
+    train, has_muon = estimator.config.train, estimator.config.optim.name == "muon"
+    suits = has_muon and estimator.machine.gpu.capability and _DRILLED[0] <= tokens < _DRILLED[1]
+    if (
+        "train.drills" in given
+        or not suits
+        or (train.steps is not None and train.steps < DRILL_STEPS)
+    ):
+        return {}
+    is_affordable = estimator.drill_seconds < _DRILL_SHARE * 60 * (train.minutes or math.inf)
+    return {"train.drills": True} if is_affordable else {}
 
 
 def _heads(paper: DrafterSpec, share: float) -> Settings:

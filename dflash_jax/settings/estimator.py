@@ -25,6 +25,7 @@ from dflash_jax.planning.memory import TargetSize, jax_share
 from dflash_jax.planning.placement import split_gpus
 from dflash_jax.planning.speedup import engine_gpus
 from dflash_jax.planning.splits import Estimate, Split, all_splits, estimate
+from dflash_jax.planning.timing import drafter_seconds, target_seconds
 from dflash_jax.settings.resolve import ResolvedRun, decoder_supplies, outline_step, resolve
 from dflash_jax.settings.sizes import replica_size, target_size
 from dflash_jax.target.info import TargetInfo
@@ -174,6 +175,18 @@ class Estimator:
             writing_seconds=self.is_decoded and plan.tokens / self._replica_writing_rate,
         )
 
+    @functools.cached_property
+    def drill_seconds(self) -> float:
+        """What the drills would take."""
+        split, gpu = self.chosen_split, self.machine.gpu
+        run, data = self.assumed_run(split)
+        plan = dataclasses.replace(run.plan, packs=split.drafter_gpus * split.hosts)
+        flops = pack_flops(plan, plan.tokens, np.resize(data.positions, plan.anchors))
+        step = drafter_seconds(plan, flops, gpu, split.drafter_gpus, split.hosts)
+        pack = target_seconds(plan, self.target, gpu, True, split.per_replica)
+        replicas = max(split.target_gpus // split.per_replica, 1)
+        return job.DRILL_STEPS * (step + pack * split.drafter_gpus / replicas / job.DRILL_USES)
+
     def overheads(
         self, run: ResolvedRun, found: Estimate, tokens: int, writes: bool
     ) -> dict[str, float]:
@@ -184,14 +197,18 @@ class Estimator:
         beside_the_steps = self.is_decoded and found["reuse"] > 1 and not found["shared"]
         evaluated = run.replays * run.eval_prompts * min(config.data.eval_tokens, run.max_length)
         return {
-            "start": job.start_seconds(self.loaded_bytes, tokens, self.compiles(found)),
+            "start": self.start_seconds(found, tokens),
             "answers": (writes and not beside_the_steps) * tokens / self.writing_rate,
             "features": found["features_seconds"],
             "evaluation": job.evaluation_seconds(plan, self.machine.gpu, evaluated, evaluations),
             "saving": checkpoint_count(run) * job.pause_seconds(plan) + job.closing_seconds(plan),
         }
 
-    def compiles(self, found: Estimate) -> bool:
+    def start_seconds(self, found: Estimate, tokens: float) -> float:
+        drills = self.drill_seconds if self.config.train.drills and not self._existing else 0
+        return drills + job.start_seconds(self.loaded_bytes, tokens, self._compiles(found))
+
+    def _compiles(self, found: Estimate) -> bool:
         """Whether the start has to compile the target."""
         is_here = self.machine.gpu.capability and not self.config.target.servers
         return bool(is_here and not (found["eager_target"] or self.is_decoded))

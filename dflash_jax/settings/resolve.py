@@ -210,7 +210,12 @@ def outline_step(
         objective=_objective(config.loss, spec, target),
         precision=config.train.precision or usual,
         remat=config.train.remat,
-        optimizer=Optimizer(config.optim.name, config.optim.weight_decay, config.optim.clip),
+        optimizer=Optimizer(
+            config.optim.name,
+            config.optim.weight_decay,
+            config.optim.clip,
+            scales_taps=config.train.follow_budget or config.train.drills,
+        ),
     )
     kernels, passed_over = choose_kernels(
         config.train.attention, hardware.chip, spec.head_dim, plan.dtype

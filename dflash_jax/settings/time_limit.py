@@ -34,6 +34,7 @@ _ON_A_CPU: list[tuple[tuple[str, ...], Settings]] = [
 _PARSING = 1e4  # rows a second
 _EVALUATION_SHARE, _READING_SHARE, _CACHE_SHARE = 0.1, 0.1, 0.35  # of the time
 _MOST_WRITING = 0.6  # of the time that the fixed costs leave
+_BETWEEN_PAUSES = 600  # seconds
 LEAST_STEPS, _LEAST_WRITTEN = 30, 3000  # for anything useful; the second in tokens
 
 
@@ -72,6 +73,9 @@ def fit_to_clock(
     most_writing = max(round(_MOST_WRITING * seconds / limit, 2), 0.01)
     if writing > most_writing and "train.writing_share" not in asked:
         settings["train.writing_share"] = most_writing
+    for key in "eval_every", "save_every":  # the clock's tenths have their own
+        every = 1000 * math.ceil(_BETWEEN_PAUSES / costs.step / 1000)
+        settings |= {} if f"train.{key}" in asked else {f"train.{key}": every}
     evaluated, answer = _EVALUATION_SHARE * seconds / costs.evaluated_token, config.data.eval_tokens
     if "data.eval_tokens" not in asked:
         answer = settings["data.eval_tokens"] = int(np.clip(evaluated / 8, 32, answer))
@@ -104,9 +108,8 @@ def costs_of(estimator: Estimator) -> Costs:
     read = pack / plan.tokens / replicas
     written = 0.0 if run.config.answering_servers else 1 / estimator.writing_rate
     one, two = (job.evaluation_seconds(plan, gpu, n, job.EVALUATIONS + 2) for n in (1, 2))
-    starting = job.start_seconds(estimator.loaded_bytes, 0, estimator.compiles(found))
     return Costs(
-        fixed=starting + job.closing_seconds(plan),
+        fixed=estimator.start_seconds(found, 0) + job.closing_seconds(plan),
         step=found["step_ms"] / 1e3,
         trained_token=1 / max(found["tokens_per_s"], 1),
         read_token=read,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
+from dflash_jax.drafter.layers import INITIAL_SIZE
 from dflash_jax.drafter.weights import Weights, is_hidden_matrix
 from dflash_jax.kernels.interface import Kernels
 from dflash_jax.training import muon
@@ -19,6 +20,7 @@ class Moments(NamedTuple):
     mu: Weights  # of the weights that AdamW trains
     nu: Weights
     momenta: muon.Momenta  # of the others
+    tap_scales: Float[Array, " taps"] | None = None  # as `tap_scales` found them at the start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Optimizer:
     name: str = "adamw"  # or "muon", for the hidden matrices; the rest always takes AdamW
     weight_decay: float = 0.0  # on matrices only
     clip: float = 1.0  # the largest gradient norm; 0 turns clipping off
+    scales_taps: bool = False  # whether `fc` learns as if each tap had been scaled
 
     def init(self, weights: Weights, masters: Weights) -> Moments:
         alike = muon.names_by_shape(weights) if self.name == "muon" else {}
@@ -35,7 +38,8 @@ class Optimizer:
         }
         by_adam = {name: w for name, w in masters.items() if not (alike and is_hidden_matrix(name))}
         adam = optax.scale_by_adam().init(by_adam)
-        return Moments(adam.count, adam.mu, adam.nu, momenta)
+        scales = tap_scales(weights["fc.weight"]) if self.scales_taps else None
+        return Moments(adam.count, adam.mu, adam.nu, momenta, scales)
 
     def update(
         self,
@@ -55,17 +59,34 @@ class Optimizer:
         """
         shrink = self.clip / jnp.maximum(norm, self.clip) if self.clip else 1.0
         clipped = {name: g.astype(jnp.float32) * shrink for name, g in gradients.items()}
-        count, mu, nu, momenta = moments
+        count, mu, nu, momenta, scales = moments
+        clipped = _by_taps(clipped, scales)
         directions, adam = optax.scale_by_adam().update(
             {name: clipped[name] for name in mu}, optax.ScaleByAdamState(count, mu, nu)
         )
         orthogonal, momenta = muon.directions(clipped, momenta, weights, kernels)
-        directions, new = directions | orthogonal, Moments(adam.count, adam.mu, adam.nu, momenta)
+        directions = _by_taps(directions | orthogonal, scales)
+        new = Moments(adam.count, adam.mu, adam.nu, momenta, scales)
         moved = {
             name: w - rate * (directions[name] + (self.weight_decay if w.ndim == 2 else 0.0) * w)
             for name, w in masters.items()
         }
         return jax.tree.map(lambda a, b: jnp.where(apply, a, b), (moved, new), (masters, moments))
+
+
+def tap_scales(fc: Float[Array, "H F"]) -> Float[Array, " taps"]:
+    """How many times larger than new ones each tap's weights are, as a power of two."""
+    squares = jnp.square(fc.astype(jnp.float32)).reshape(len(fc), -1, len(fc)).mean((0, 2))
+    doublings = jnp.round(jnp.log2(jnp.maximum(jnp.sqrt(squares) / INITIAL_SIZE, 1)))
+    return jnp.ldexp(1.0, doublings.astype(jnp.int32))
+
+
+def _by_taps(values: Weights, scales: Float[Array, " taps"] | None) -> Weights:
+    """To train W = W'·s as if it were W', the gradient and the update each take a factor s."""
+    if scales is None:
+        return values
+    fc = values["fc.weight"]
+    return values | {"fc.weight": fc * jnp.repeat(scales, fc.shape[1] // len(scales))}
 
 
 _WSD_DECAY = 0.2  # the share of the steps after the warm-up over which wsd falls

@@ -22,7 +22,7 @@ class State(NamedTuple):
     moments: Moments  # likewise
 
 
-STATE_SPECS: Any = State(WHOLE, SPLIT, Moments(WHOLE, SPLIT, SPLIT, SPLIT_STACK))  # type: ignore[arg-type]
+STATE_SPECS: Any = State(WHOLE, SPLIT, Moments(WHOLE, SPLIT, SPLIT, SPLIT_STACK, WHOLE))  # type: ignore[arg-type]
 
 
 def _from_masters(plan: StepPlan, masters: Weights, moments: Moments | None) -> State:
@@ -82,6 +82,8 @@ def state_from_host(plan: StepPlan, mesh: Mesh, saved: Any) -> State:
     """The inverse of `state_to_host`, on any number of devices."""
     count, mu, nu = (saved["optimizer"][key] for key in ("count", "mu", "nu"))
     alike = muon.names_by_shape({name: mu[name] for name in mu.keys() - nu.keys()})
+    unscaled = np.ones(len(plan.spec.target_layers), np.float32)
+    scales = saved["optimizer"].get("tap_scales", unscaled)
     moments = Moments(
         sharding.place(np.asarray(count, np.int32), mesh, WHOLE),
         place_masters({name: mu[name] for name in nu}, mesh),
@@ -90,6 +92,7 @@ def state_from_host(plan: StepPlan, mesh: Mesh, saved: Any) -> State:
             shape: sharding.place(np.array([mu[n] for n in names], np.float32), mesh, SPLIT_STACK)
             for shape, names in alike.items()
         },
+        sharding.place(scales, mesh, WHOLE) if plan.optimizer.scales_taps else None,
     )
     return _builder(plan, mesh)(place_masters(saved["weights"], mesh), moments)
 
@@ -100,8 +103,10 @@ def state_to_host(state: State) -> dict[str, Any]:
     def fetch(split: Any) -> dict[str, np.ndarray]:
         return {name: sharding.to_host(x)[: len(state.weights[name])] for name, x in split.items()}
 
-    (count, mu, nu, momenta), alike = state.moments, muon.names_by_shape(state.weights)
+    (count, mu, nu, momenta, scales), alike = state.moments, muon.names_by_shape(state.weights)
     optimizer: dict[str, Any] = {"count": sharding.to_host(count), "mu": fetch(mu), "nu": fetch(nu)}
     for shape, stack in momenta.items():
         optimizer["mu"] |= zip(alike[shape], sharding.to_host(stack)[:, : shape[0]], strict=True)
+    if scales is not None:
+        optimizer["tap_scales"] = sharding.to_host(scales)
     return {"weights": fetch(state.masters), "optimizer": optimizer}

@@ -235,3 +235,20 @@ def test_muon_trades_rows_as_all_to_all_would_but_without_it(devices):
         assert (
             "all_to_all" in own.lower(x).as_text() and "all_to_all" not in ours.lower(x).as_text()
         )
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw"])
+def test_scaled_taps_learn_as_if_their_features_were_scaled_also_after_a_restore(name):
+    weights, scales = random_weights(SPEC), np.ones(SPEC.feature_size, np.float32)
+    scales[: SPEC.hidden_size] = 16
+    weights["fc.weight"] *= 0.02 / weights["fc.weight"].std()
+    plain = Optimizer(name, weight_decay=0.1, clip=0)
+    reference = Trainer(plan_with(packs=3, optimizer=plain), weights=weights)
+    plan = plan_with(packs=3, optimizer=dataclasses.replace(plain, scales_taps=True))
+    ours = Trainer(plan, 3, weights | {"fc.weight": weights["fc.weight"] * scales})
+    for _ in range(3):
+        reference(UNEVEN[:3]), ours([(x / scales, *rest) for x, *rest in UNEVEN[:3]])
+        ours = Trainer(plan, 3, saved=ours.arrays())
+    found = ours.arrays()["weights"]
+    found["fc.weight"] = found["fc.weight"] / scales
+    assert_close(found, reference.arrays()["weights"], 1e-3)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
+from dflash_jax.data.drills import Lesson
 from dflash_jax.data.echo import Use, uses
 from dflash_jax.data.growing import GrowingStream, Stream
 from dflash_jax.data.packs import Pack, PackStream, make_pack
@@ -41,7 +42,7 @@ class Batches:
 
     def __init__(
         self,
-        stream: Stream,
+        stream: Stream | Lesson,
         sources: Sequence[FeatureSource],
         kept: KeptFeatures | None,
         mesh: Mesh,

@@ -45,6 +45,7 @@ from dflash_jax.training import sharding
 
 class Features(NamedTuple):
     sources: Sequence[FeatureSource]  # of the training packs
+    extractors: Sequence[FeatureSource]  # of any pack
     kept: KeptFeatures | None
     held_out: HeldOut | None  # only the first host evaluates
     matrices: Matrices
@@ -81,7 +82,7 @@ def open_features(
         clock.begin("computing features")  # the clock needs one pace in all epochs
         _compute_ahead(Supply(sources, kept), corpus.stream, planned.kept)
     matrices = _replicated_matrices(target, session.placement.mesh)
-    return Features(sources, kept, held_out, matrices, caveats)
+    return Features(sources, extractors, kept, held_out, matrices, caveats)
 
 
 def _compute_ahead(supply: Supply, stream: PackStream, count: int) -> None:

@@ -19,7 +19,7 @@ from dflash_jax.run.job import Job
 from dflash_jax.run.request import RunRequest
 from dflash_jax.settings.architecture import check_unchanged
 from dflash_jax.settings.best import best_settings, writing_precision
-from dflash_jax.settings.budget import budget_settings
+from dflash_jax.settings.budget import budget_settings, drill_settings
 from dflash_jax.settings.estimator import Estimator, Machine
 from dflash_jax.settings.lengths import LONGEST, lengths_for
 from dflash_jax.settings.resolve import EPOCHS, reach_of
@@ -53,6 +53,8 @@ def settle(
     if follows_budget := request.config.train.follow_budget and not existing:
         likely = _likely_tokens(request, sample, tokens, estimator)
         chosen |= budget_settings(request.settings, info, _ANSWERS * likely)
+        estimator = Estimator(request.with_settings(chosen).config, info, machine, existing)
+        chosen |= drill_settings(request.settings, _ANSWERS * likely, estimator)
     if request.config.train.minutes:
         given = request.settings, chosen, info, machine, existing, request.given_data
         fit = decisions.fit or fit_to_clock(*given, request.writes)

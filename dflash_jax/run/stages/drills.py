@@ -1,0 +1,121 @@
+"""The stage in which a new drafter learns to copy from its context, before the run's first step."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import statistics
+import sys
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from dflash_jax.data.drills import Lesson, lessons
+from dflash_jax.data.packs import PackStream
+from dflash_jax.logs import log
+from dflash_jax.planning.job import DRILL_USES
+from dflash_jax.run.loop.batches import Batches
+from dflash_jax.run.loop.programs import Step
+from dflash_jax.run.session import Session
+from dflash_jax.run.stages.features import Features
+from dflash_jax.run.start import Start
+from dflash_jax.settings.resolve import ResolvedRun
+from dflash_jax.training import sharding
+from dflash_jax.training.state import State, new_state, random_masters, state_to_host
+
+PATIENCE = 600  # steps for a lesson to catch on
+_CAUGHT_ON = 3.0  # tokens a block; guessing stays below 2
+_REVIEW_EVERY, _WARM_UP = 10, 20  # steps
+_GAIN = 1.7  # of queries and keys. With 1, attention cannot single out one token among hundreds.
+
+
+class _Learned(NamedTuple):
+    state: State
+    steps: int
+    match: float  # in the last steps
+    has_caught_on: bool
+
+
+def drill(
+    run: ResolvedRun,
+    stream: PackStream,
+    start: Start,
+    features: Features,
+    step: Step,
+    session: Session,
+) -> Start:
+    """A drafter that stays stuck in a lesson is worse than a random one, and is thrown away."""
+    if not run.config.train.drills or start.record or start.warm_start:
+        return start
+    session.clock.begin("drilling the drafter in copying")
+    reserve, state = session.clock.left / 2, None
+    most = min([run.max_length, *filter(None, run.plan.spec.windows)])
+    endless = dataclasses.replace(run, steps=sys.maxsize, window=0, reuse=1)
+
+    def batches_of(lesson: Lesson) -> Batches:
+        return Batches(lesson, features.extractors, None, session.placement.mesh, endless, 0)
+
+    every = lessons(stream, run.target.stop_tokens, most, run.config.train.seed)
+    for number, lesson in enumerate(every, 1):
+        with contextlib.ExitStack() as stack:
+            stack.callback((batches := batches_of(lesson)).close, wait=True)
+            state = state or _first_state(run, batches.take().batch.features, session)
+            state, steps, match, has_caught_on = _learn(state, step, batches, run, reserve, session)
+        log.info(f"drills: lesson {number} matches {match:.2f} tokens a block after {steps} steps")
+        if not has_caught_on:
+            log.warning(
+                "drills: the drafter did not learn to copy, so it starts from random weights"
+            )
+            return start
+    assert state
+    arrays = state_to_host(state)
+    for name in "count", "mu", "nu":
+        arrays["optimizer"][name] = jax.tree.map(np.zeros_like, arrays["optimizer"][name])
+    return Start(arrays=arrays)
+
+
+def _first_state(run: ResolvedRun, features: Float[Array, "packs T F"], session: Session) -> State:
+    """Every tap starts with the same weight in the context.
+
+    Copying needs the early ones, which may be 30 times smaller than the late ones.
+    """
+    spec, mesh = run.plan.spec, session.placement.mesh
+
+    @jax.jit
+    def sizes_of(features: Array) -> Array:
+        taps = features[0, :, : spec.feature_size].reshape(run.plan.tokens, -1, spec.hidden_size)
+        return jnp.sqrt(jnp.square(taps.astype(jnp.float32)).mean(-1))
+
+    sizes = np.median(sharding.to_host(sizes_of(features)), axis=0)
+    scales = np.exp2(np.round(np.log2(sizes.max() / sizes)))
+    masters = random_masters(spec, run.config.train.seed, mesh)
+    masters["fc.weight"] *= np.repeat(scales, spec.hidden_size)
+    for name in masters:
+        if name.endswith(("q_norm.weight", "k_norm.weight")):
+            masters[name] *= _GAIN
+    return new_state(run.plan, mesh, masters)
+
+
+def _learn(
+    state: State, step: Step, batches: Batches, run: ResolvedRun, reserve: float, session: Session
+) -> _Learned:
+    """Once it has caught on, it goes on for as long again, or until `reserve` seconds are left."""
+    enough = min(_CAUGHT_ON, (1 + run.plan.spec.drafted) * 0.75)
+    matches, caught_on, previous = collections.deque[float](maxlen=_REVIEW_EVERY), 0, None
+    for done in itertools.count(1):
+        if not (use := (done - 1) % DRILL_USES):
+            delivery = batches.take()
+        batch = delivery.batch._replace(anchor_seed=delivery.batch.anchor_seed + np.uint32(use))
+        state, metrics = step(state, batch, run.peak_rate * min(done / _WARM_UP, 1))
+        if previous:
+            matches.append(float(sharding.to_host(previous[0].accept)))
+        previous = metrics, delivery
+        if done % _REVIEW_EVERY == 0:
+            caught_on = caught_on or done * (statistics.mean(matches) >= enough)
+            is_late = session.cluster.any(session.clock.left < reserve)
+            if is_late or done >= (2 * caught_on or PATIENCE):
+                break
+    return _Learned(jax.block_until_ready(state), done, statistics.mean(matches), bool(caught_on))

@@ -1,0 +1,59 @@
+"""The stage in which a new drafter learns to copy. A tiny target teaches nothing, so it is told."""
+
+import numpy as np
+import pytest
+
+from dflash_jax.run.stages import drills
+from tests.command_line import saved, train
+from tests.numeric import assert_equal
+
+DRILLED = {"train.drills": True, "train.steps": 2, "train.save_every": 1}
+
+
+@pytest.fixture
+def catches_on(monkeypatch):
+    monkeypatch.setattr(drills, "_CAUGHT_ON", 1.0)
+
+
+@pytest.mark.parametrize("more", [{}, {"data.feature_cache": True, "train.packs_per_step": 2}])
+def test_a_run_starts_from_the_drilled_weights_and_resumes_without_drills(
+    tiny, tmp_path, catches_on, on_three_devices, more
+):
+    run = tmp_path / "run"
+    train(tiny, run, DRILLED | more)
+    whole, log = saved(run, 2), (run / "train.log").read_text()
+    assert log.count("after 20 steps") == 2 and whole["optimizer"]["count"] == 2
+    assert whole["weights"]["layers.0.self_attn.q_norm.weight"].mean() > 1.4
+
+    (run / "checkpoints" / "2").rename(tmp_path / "aside")
+    train(tiny, run, DRILLED | more)
+    assert_equal(saved(run, 2), whole)
+    assert (run / "train.log").read_text().count("drills: lesson") == 2
+
+
+def test_a_drafter_that_does_not_catch_on_is_thrown_away(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(drills, "PATIENCE", 20)
+    train(tiny, tmp_path / "drilled", DRILLED)
+    train(tiny, tmp_path / "plain", DRILLED | {"train.drills": False})
+    assert "did not learn to copy" in (tmp_path / "drilled" / "train.log").read_text()
+    assert_equal(*(saved(tmp_path / name, 2)["weights"] for name in ("drilled", "plain")))
+
+
+def test_small_taps_start_with_as_much_weight_as_large_ones(
+    tiny, tmp_path, catches_on, monkeypatch
+):
+    def first_state(run, features, session, own=drills._first_state):
+        taps = len(run.plan.spec.target_layers)
+        features = features.at[..., : run.plan.spec.hidden_size].multiply(0.01)
+        state = own(run, features, session)
+        parts = zip(
+            *(np.split(x, taps, -1) for x in (features[0], state.weights["fc.weight"])), strict=True
+        )
+        sizes.extend(np.median(np.linalg.norm(x @ w.T, axis=1)) for x, w in parts)
+        return state
+
+    sizes = []
+    monkeypatch.setattr(drills, "_first_state", first_state)
+    train(tiny, tmp_path / "run", DRILLED | {"drafter.target_layers": "0,1"})
+    assert len(sizes) > 1 and max(sizes) < 1.6 * min(sizes)
+    assert saved(tmp_path / "run", 2)["optimizer"]["tap_scales"][0] >= 64
