@@ -132,6 +132,13 @@ def drafter_devices():
 
 
 @pytest.fixture
+def catches_on(monkeypatch):
+    from tests.forked import drill_briefly
+
+    drill_briefly(monkeypatch.setattr)
+
+
+@pytest.fixture
 def on_three_devices(drafter_devices, monkeypatch):
     monkeypatch.setattr(drafter_devices, "count", 3)
 

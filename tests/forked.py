@@ -111,6 +111,14 @@ def suspect_peers_soon():
     watchdog.PEER_TIMEOUT = 4
 
 
+def drill_briefly(patch=setattr):
+    """A tiny random target teaches nothing, so any drafter counts as having caught on."""
+    from dflash_jax.run.stages import drills
+
+    patch(drills, "_CAUGHT_ON", 1.0)
+    patch(drills, "LEAST_STEPS", 10)
+
+
 def limit_files_to(size):
     warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))

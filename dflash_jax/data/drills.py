@@ -53,7 +53,7 @@ class Lesson:
             tokens = tokens[: min(room, 3 * self.lengths[1])]
             documents.append((tokens, np.arange(len(tokens)) > length))
             room -= len(tokens)
-        return make_pack(documents, self.size)
+        return make_pack(documents, self.size)._replace(documents=[index])
 
 
 def lessons(stream: PackStream, stops: Collection[int], most: int, seed: int) -> list[Lesson]:

@@ -18,10 +18,10 @@ _LOADING, _SAVING, _COPYING = 1e9, 6e8, 1e9  # bytes a second: from disk, to dis
 TOKENIZING = 5e5  # tokens a second
 PROMPT_TOKENS, ANSWER_TOKENS = 128, 544  # of a chat that is yet to be written
 _CONTEXT = 470  # of such a chat, averaged over its decoding steps
-_MOST_WRITTEN = 80e3  # tokens a second, beyond which the host cannot keep up
+_MOST_WRITTEN = 60e3  # tokens a second, beyond which the host cannot keep up
 _SAVING_SHARE = 0.02  # of a time limit
 EVALUATIONS = 10  # of a run by the clock, beside the first
-DRILL_STEPS, DRILL_USES = 800, 3  # that they usually take; of a batch, with other anchors
+DRILL_STEPS, DRILL_USES = 850, 3  # that they usually take; of a batch, with other anchors
 PARTS = "start", "answers", "features", "training", "evaluation", "saving"
 
 
@@ -43,7 +43,7 @@ def written_per_second(target: Decoding, gpu: GpuSpec, gpus: int, item: int, in_
     cached = 1 if in_fp8 else item
     held = target.cache_bytes(cached, PROMPT_TOKENS + ANSWER_TOKENS) + 4 * target.state
     rows = int(np.clip(room / max(held, 1), 1, 2048 if gpu.capability else 32))
-    reading, multiplying = 0.77 * gpu.bandwidth, (1.2 if in_fp8 else 0.6) * gpu.flops
+    reading, multiplying = 0.77 * gpu.bandwidth, (1.0 if in_fp8 else 0.68) * gpu.flops
     products = max(target.weight_bytes(item, rows) / reading, target.flops(rows) / multiplying)
     caches = rows * (target.cache_bytes(cached, _CONTEXT) + 8 * target.state) / reading
     small_kernels = target.layers * (40e-6 + rows * target.width * 70 / reading)

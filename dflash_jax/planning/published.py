@@ -19,10 +19,10 @@ _CHAT_TOKENS = PROMPT_TOKENS + ANSWER_TOKENS
 PUBLISHED = [
     Published(
         target="SmolLM2-1.7B",
-        data="2.4M tokens",
-        tokens=2.4e6,
-        epochs=None,
-        accept_length=2.1,
+        data="5.4M tokens",
+        tokens=5.4e6,
+        epochs=4.5,
+        accept_length=2.56,
         prompts="its own held-out prompts",
         source="docs/results.md",
     ),

@@ -47,9 +47,10 @@ def budget_settings(given: Settings, info: TargetInfo, tokens: float) -> Setting
 
 
 def drill_settings(given: Settings, tokens: float, estimator: Estimator) -> Settings:
-    """Drills pay if they are a small part of the run. With much data a drafter needs none."""
-    train, has_muon = estimator.config.train, estimator.config.optim.name == "muon"
-    suits = has_muon and estimator.machine.gpu.capability and _DRILLED[0] <= tokens < _DRILLED[1]
+    """Drills are for the kind, optimizer and budgets at which they are known or likely to pay."""
+    config, train = estimator.config, estimator.config.train
+    is_tried = (config.drafter.kind, config.optim.name) == ("dflash2", "muon")
+    suits = is_tried and estimator.machine.gpu.capability and _DRILLED[0] <= tokens < _DRILLED[1]
     if (
         "train.drills" in given
         or not suits

@@ -89,9 +89,11 @@ def serve(args: argparse.Namespace) -> list[Row]:
     with running(commands, args.folder) as urls:
 
         def bench(data: Path, temperature: float, requests: int, answer: int = 256) -> Row:
+            most = max(PROMPTS.values())
+            rows = data.read_bytes().splitlines()[: most : most // PROMPTS[requests]]
             found = dflash_jax.bench_server(
                 urls["drafted"],
-                data,
+                list(map(json.loads, rows)),  # spread over the file, which may be sorted by kind
                 urls["plain"],
                 concurrency=requests,
                 prompts=PROMPTS[requests],

@@ -77,6 +77,13 @@ def test_so_it_is_on_a_gpu(tiny, tmp_path, asked, batches):
     check_once_written_and_thrice_trained(tiny, tmp_path / "run", exact, batches, [0])
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_drills_leave_the_chats_features_alone(tiny, tmp_path, asked, catches_on, device):
+    output = train(tiny, tmp_path / "run", asked | {"train.drills": True}).stdout
+    assert "in turns with training" in output and "lesson 2 matches" in output
+    assert re.search("features: [01] packs were computed", output)
+
+
 def test_chats_that_fit_in_memory_are_written_first_and_not_computed_again(
     tiny, tmp_path, asked, monkeypatch
 ):

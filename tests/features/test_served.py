@@ -271,6 +271,16 @@ def test_it_is_the_same_run_and_resumes_either_way(tiny, tmp_path, start):
     )
 
 
+def test_drills_take_their_features_from_the_servers(tiny, tmp_path, start, catches_on):
+    drilled = RUN | {"train.drills": True, "train.steps": 1, "data.eval_prompts": 0}
+    train(tiny, tmp_path / "here", drilled)
+    assert (
+        "lesson 2"
+        in train(tiny, tmp_path / "there", drilled | {"target.servers": start().url}).output
+    )
+    np.testing.assert_allclose(metrics(tmp_path / "there"), metrics(tmp_path / "here"), rtol=1e-3)
+
+
 def test_a_cache_spares_the_servers_and_notices_other_weights(tiny, tmp_path, start):
     server = start()
     settings = RUN | {"target.servers": server.url, "data.feature_cache": tmp_path / "cache"}

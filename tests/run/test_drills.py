@@ -1,4 +1,4 @@
-"""The stage in which a new drafter learns to copy. A tiny target teaches nothing, so it is told."""
+"""The stage in which a new drafter learns to copy."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,6 @@ from tests.command_line import saved, train
 from tests.numeric import assert_equal
 
 DRILLED = {"train.drills": True, "train.steps": 2, "train.save_every": 1}
-
-
-@pytest.fixture
-def catches_on(monkeypatch):
-    monkeypatch.setattr(drills, "_CAUGHT_ON", 1.0)
 
 
 @pytest.mark.parametrize("more", [{}, {"data.feature_cache": True, "train.packs_per_step": 2}])

@@ -123,6 +123,15 @@ def test_two_processes_agree_on_what_the_clock_decides(tiny, talker, tmp_path):
     assert [step for step, _ in metrics(tmp_path, "eval_accept_length")] == [*range(0, 21, 2)]
 
 
+def test_two_processes_drill_as_one_does(tiny, tmp_path, catches_on):
+    changes = PAPER | UNEVALUATED | {"train.drills": True, "train.steps": 1}
+    words = training(tiny, tmp_path / "two", changes)
+    with processes(2, words, tmp_path, prepare=forked.drill_briefly) as cluster:
+        assert [process.wait(180) for process in cluster] == [0, 0]
+    train(tiny, tmp_path / "one", changes)
+    assert_close(*(saved(tmp_path / name, 1)["weights"] for name in ("two", "one")), 1e-3)
+
+
 def test_sigterm_during_start_up_ends_the_run(tiny, tmp_path):
     words = training(tiny, tmp_path, LONG)
     with processes(2, words, tmp_path, prepare=forked.hang_at_start) as cluster:

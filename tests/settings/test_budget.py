@@ -53,3 +53,31 @@ def test_the_time_or_the_data_decides_and_keys_and_the_paper_stand(tmp_path):
     assert short["drafter.window"] and paper["drafter.window"] is None
     assert drafter(tokens=1e6, **{"train.follow_budget": False}) == paper
     assert drafter(tokens=1e6, **{"drafter.block_size": 12})["drafter.block_size"] == 12
+
+
+@pytest.mark.parametrize(
+    "recipe, tokens, settings, is_drilled",
+    [
+        ("best", None, {"train.minutes": 5}, True),
+        ("best", 1e7, {}, True),
+        ("best", 1e7, {"train.drills": False}, False),
+        ("best", 1e7, {"train.steps": 200}, False),
+        ("best", 1e7, {"train.minutes": 1}, False),
+        ("best", 1e5, {}, False),
+        ("best", 1e9, {}, False),
+        (None, 1e7, {}, False),
+    ],
+)
+def test_drills_are_chosen_and_planned_for_where_they_are_a_small_part_of_the_run(
+    tmp_path, recipe, tokens, settings, is_drilled
+):
+    transformers.AutoConfig.for_model(**SHAPES["smollm2-1.7b"]).save_pretrained(tmp_path)
+
+    def start(settings):
+        plan = dflash_jax.plan_run(
+            tmp_path, None, 1, "h200", tokens=tokens, config=recipe, settings=settings
+        )
+        return plan["job"]["parts_seconds"]["start"]
+
+    longer = start(settings) - start(settings | {"train.drills": False})
+    assert 8 < longer < 40 if is_drilled else longer == 0

@@ -1,7 +1,6 @@
 """The stage in which a new drafter learns to copy from its context, before the run's first step."""
 
 import collections
-import contextlib
 import dataclasses
 import itertools
 import statistics
@@ -20,16 +19,19 @@ from dflash_jax.planning.job import DRILL_USES
 from dflash_jax.run.loop.batches import Batches
 from dflash_jax.run.loop.programs import Step
 from dflash_jax.run.session import Session
+from dflash_jax.run.spare import memory_for_features, spare_on_gpus
 from dflash_jax.run.stages.features import Features
 from dflash_jax.run.start import Start
 from dflash_jax.settings.resolve import ResolvedRun
+from dflash_jax.target.isolation import release_memory
 from dflash_jax.training import sharding
 from dflash_jax.training.state import State, new_state, random_masters, state_to_host
 
-PATIENCE = 600  # steps for a lesson to catch on
+LEAST_STEPS, PATIENCE = 400, 600  # of a lesson; for it to catch on
+_WINDOW = 41  # packs. If one's uses follow each other, the drafter learns it by heart.
 _CAUGHT_ON = 3.0  # tokens a block; guessing stays below 2
 _REVIEW_EVERY, _WARM_UP = 10, 20  # steps
-_GAIN = 1.7  # of queries and keys. With 1, attention cannot single out one token among hundreds.
+_GAIN = 1.7  # of queries and keys, so that attention can single out one token among hundreds
 
 
 class _Learned(NamedTuple):
@@ -53,17 +55,12 @@ def drill(
     session.clock.begin("drilling the drafter in copying")
     reserve, state = session.clock.left / 2, None
     most = min([run.max_length, *filter(None, run.plan.spec.windows)])
-    endless = dataclasses.replace(run, steps=sys.maxsize, window=0, reuse=1)
-
-    def batches_of(lesson: Lesson) -> Batches:
-        return Batches(lesson, features.extractors, None, session.placement.mesh, endless, 0)
-
     every = lessons(stream, run.target.stop_tokens, most, run.config.train.seed)
     for number, lesson in enumerate(every, 1):
-        with contextlib.ExitStack() as stack:
-            stack.callback((batches := batches_of(lesson)).close, wait=True)
-            state = state or _first_state(run, batches.take().batch.features, session)
-            state, steps, match, has_caught_on = _learn(state, step, batches, run, reserve, session)
+        state, steps, match, has_caught_on = _take(
+            lesson, state, step, run, features, reserve, session
+        )
+        release_memory()
         log.info(f"drills: lesson {number} matches {match:.2f} tokens a block after {steps} steps")
         if not has_caught_on:
             log.warning(
@@ -75,6 +72,28 @@ def drill(
     for name in "count", "mu", "nu":
         arrays["optimizer"][name] = jax.tree.map(np.zeros_like, arrays["optimizer"][name])
     return Start(arrays=arrays)
+
+
+def _take(
+    lesson: Lesson,
+    state: State | None,
+    step: Step,
+    run: ResolvedRun,
+    features: Features,
+    reserve: float,
+    session: Session,
+) -> _Learned:
+    """Its features borrow the memory that the run's own have not taken yet."""
+    window, kept = max(_WINDOW, 2 * DRILL_USES * run.packs_per_step), None
+    if run.config.data.features_in_memory:
+        kept = memory_for_features(run, spare_on_gpus(run, session.placement))
+    endless = dataclasses.replace(run, steps=sys.maxsize, window=window, reuse=DRILL_USES)
+    batches = Batches(lesson, features.extractors, kept, session.placement.mesh, endless, 0)
+    try:
+        state = state or _first_state(run, batches.take().batch.features, session)
+        return _learn(state, step, batches, run, reserve, session)
+    finally:
+        batches.close(wait=True)
 
 
 def _first_state(run: ResolvedRun, features: Float[Array, "packs T F"], session: Session) -> State:
@@ -106,16 +125,14 @@ def _learn(
     enough = min(_CAUGHT_ON, (1 + run.plan.spec.drafted) * 0.75)
     matches, caught_on, previous = collections.deque[float](maxlen=_REVIEW_EVERY), 0, None
     for done in itertools.count(1):
-        if not (use := (done - 1) % DRILL_USES):
-            delivery = batches.take()
-        batch = delivery.batch._replace(anchor_seed=delivery.batch.anchor_seed + np.uint32(use))
-        state, metrics = step(state, batch, run.peak_rate * min(done / _WARM_UP, 1))
+        delivery = batches.take()
+        state, metrics = step(state, delivery.batch, run.peak_rate * min(done / _WARM_UP, 1))
         if previous:
             matches.append(float(sharding.to_host(previous[0].accept)))
         previous = metrics, delivery
         if done % _REVIEW_EVERY == 0:
             caught_on = caught_on or done * (statistics.mean(matches) >= enough)
             is_late = session.cluster.any(session.clock.left < reserve)
-            if is_late or done >= (2 * caught_on or PATIENCE):
+            if is_late or done >= (max(2 * caught_on, LEAST_STEPS) if caught_on else PATIENCE):
                 break
     return _Learned(jax.block_until_ready(state), done, statistics.mean(matches), bool(caught_on))
