@@ -116,7 +116,7 @@ def drill_briefly(patch=setattr):
     from dflash_jax.run.stages import drills
 
     patch(drills, "_CAUGHT_ON", 1.0)
-    patch(drills, "LEAST_STEPS", 10)
+    patch(drills, "LEAST_PACKS", 10)
 
 
 def limit_files_to(size):

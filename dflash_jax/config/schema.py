@@ -265,11 +265,16 @@ class TrainConfig(_Section, frozen=True):
         0, "Seeds weights, packs and anchors.", fixed=True
     )
     log_every: Count = _key(10, "Steps between log lines.")
-    eval_every: Count = _key(1000, "Steps between evaluations, beside the first and last.")
+    eval_every: Count = _key(
+        1000,
+        "Steps between evaluations, beside the first and last. With minutes: ten minutes' worth.",
+    )
     tree_budgets: Unset[Items[Annotated[int, Number(1, 4096)]]] = _key(
         None, "Also evaluate draft trees of these many nodes."
     )
-    save_every: Count = _key(1000, "Steps between checkpoints, beside the last.")
+    save_every: Count = _key(
+        1000, "Steps between checkpoints, beside the last. With minutes: ten minutes' worth."
+    )
     keep_checkpoints: Count = _key(3, "Newest checkpoints to keep, beside the best.")
     stall_seconds: Annotated[float, Number(0, 1e6)] = _key(
         1800.0, "End the run if no step finishes for this long; 0 never does."

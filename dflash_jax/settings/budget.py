@@ -47,15 +47,12 @@ def budget_settings(given: Settings, info: TargetInfo, tokens: float) -> Setting
 
 
 def drill_settings(given: Settings, tokens: float, estimator: Estimator) -> Settings:
-    """Drills are for the kind, optimizer and budgets at which they are known or likely to pay."""
+    """They have been measured with DFlash 2 and Muon. Much data should teach copying by itself."""
     config, train = estimator.config, estimator.config.train
     is_tried = (config.drafter.kind, config.optim.name) == ("dflash2", "muon")
-    suits = is_tried and estimator.machine.gpu.capability and _DRILLED[0] <= tokens < _DRILLED[1]
-    if (
-        "train.drills" in given
-        or not suits
-        or (train.steps is not None and train.steps < DRILL_STEPS)
-    ):
+    is_long = train.steps is None or train.steps >= DRILL_STEPS
+    suits = is_tried and is_long and _DRILLED[0] <= tokens < _DRILLED[1]
+    if "train.drills" in given or not (suits and estimator.machine.gpu.capability):
         return {}
     is_affordable = estimator.drill_seconds < _DRILL_SHARE * 60 * (train.minutes or math.inf)
     return {"train.drills": True} if is_affordable else {}

@@ -75,9 +75,13 @@ class Optimizer:
 
 
 def tap_scales(fc: Float[Array, "H F"]) -> Float[Array, " taps"]:
-    """How many times larger than new ones each tap's weights are, as a power of two."""
+    """How many times larger each tap's weights are than the smallest's, and than new ones.
+
+    They are powers of two, so that noise changes none.
+    """
     squares = jnp.square(fc.astype(jnp.float32)).reshape(len(fc), -1, len(fc)).mean((0, 2))
-    doublings = jnp.round(jnp.log2(jnp.maximum(jnp.sqrt(squares) / INITIAL_SIZE, 1)))
+    sizes = jnp.maximum(jnp.sqrt(squares), INITIAL_SIZE)
+    doublings = jnp.round(jnp.log2(sizes / sizes.min()))
     return jnp.ldexp(1.0, doublings.astype(jnp.int32))
 
 

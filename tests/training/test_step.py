@@ -9,7 +9,7 @@ import pytest
 from dflash_jax.drafter.weights import is_hidden_matrix
 from dflash_jax.kernels import fp8
 from dflash_jax.training import muon, sharding, state
-from dflash_jax.training.optimizer import Optimizer, learning_rate
+from dflash_jax.training.optimizer import Optimizer, learning_rate, tap_scales
 from dflash_jax.training.sharding import AXIS, SPLIT
 from tests.numeric import SPEC, assert_close, assert_equal, random_weights, spec_with
 from tests.steps import PLAN, Trainer, gradients, plan_with, random_pack
@@ -252,3 +252,16 @@ def test_scaled_taps_learn_as_if_their_features_were_scaled_also_after_a_restore
     found = ours.arrays()["weights"]
     found["fc.weight"] = found["fc.weight"] / scales
     assert_close(found, reference.arrays()["weights"], 1e-3)
+
+
+@pytest.mark.parametrize(
+    "sizes, scales",
+    [
+        ((0.6, 0.09, 0.02), (32, 4, 1)),
+        ((0.005, 0.01, 0.02), (1, 1, 1)),
+        ((0.1, 0.11, 0.09), (1, 1, 1)),
+    ],
+)
+def test_only_taps_whose_weights_stand_out_count_as_scaled(sizes, scales):
+    fc = np.random.default_rng(0).normal(size=(64, 3 * 64)) * np.repeat(sizes, 64)
+    assert tuple(tap_scales(fc.astype(np.float32)).tolist()) == scales

@@ -27,7 +27,7 @@ from dflash_jax.target.isolation import release_memory
 from dflash_jax.training import sharding
 from dflash_jax.training.state import State, new_state, random_masters, state_to_host
 
-LEAST_STEPS, PATIENCE = 400, 600  # of a lesson; for it to catch on
+LEAST_PACKS, PATIENCE = 400, 600  # that a lesson uses; steps for it to catch on
 _WINDOW = 41  # packs. If one's uses follow each other, the drafter learns it by heart.
 _CAUGHT_ON = 3.0  # tokens a block; guessing stays below 2
 _REVIEW_EVERY, _WARM_UP = 10, 20  # steps
@@ -133,6 +133,7 @@ def _learn(
         if done % _REVIEW_EVERY == 0:
             caught_on = caught_on or done * (statistics.mean(matches) >= enough)
             is_late = session.cluster.any(session.clock.left < reserve)
-            if is_late or done >= (max(2 * caught_on, LEAST_STEPS) if caught_on else PATIENCE):
+            least = max(2 * caught_on, LEAST_PACKS / run.packs_per_step)
+            if is_late or done >= (least if caught_on else PATIENCE):
                 break
     return _Learned(jax.block_until_ready(state), done, statistics.mean(matches), bool(caught_on))
