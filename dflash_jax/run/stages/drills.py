@@ -27,10 +27,10 @@ from dflash_jax.target.isolation import release_memory
 from dflash_jax.training import sharding
 from dflash_jax.training.state import State, new_state, random_masters, state_to_host
 
-LEAST_PACKS, PATIENCE = 400, 600  # that a lesson uses; steps for it to catch on
+LEAST_PACKS, PATIENCE = 400, 1000  # that a lesson uses; steps for it to catch on
 _WINDOW = 41  # packs. If one's uses follow each other, the drafter learns it by heart.
 _CAUGHT_ON = 3.0  # tokens a block; guessing stays below 2
-_REVIEW_EVERY, _WARM_UP = 10, 20  # steps
+_REVIEW_EVERY, _WARM_UP, _MOST_PRACTICE = 10, 20, 300  # steps
 _GAIN = 1.7  # of queries and keys, so that attention can single out one token among hundreds
 
 
@@ -121,7 +121,7 @@ def _first_state(run: ResolvedRun, features: Float[Array, "packs T F"], session:
 def _learn(
     state: State, step: Step, batches: Batches, run: ResolvedRun, reserve: float, session: Session
 ) -> _Learned:
-    """Once it has caught on, it goes on for as long again, or until `reserve` seconds are left."""
+    """Once it has caught on, it practises for a while, or until `reserve` seconds are left."""
     enough = min(_CAUGHT_ON, (1 + run.plan.spec.drafted) * 0.75)
     matches, caught_on, previous = collections.deque[float](maxlen=_REVIEW_EVERY), 0, None
     for done in itertools.count(1):
@@ -133,7 +133,9 @@ def _learn(
         if done % _REVIEW_EVERY == 0:
             caught_on = caught_on or done * (statistics.mean(matches) >= enough)
             is_late = session.cluster.any(session.clock.left < reserve)
-            least = max(2 * caught_on, LEAST_PACKS / run.packs_per_step)
+            least = max(
+                caught_on + min(caught_on, _MOST_PRACTICE), LEAST_PACKS / run.packs_per_step
+            )
             if is_late or done >= (least if caught_on else PATIENCE):
                 break
     return _Learned(jax.block_until_ready(state), done, statistics.mean(matches), bool(caught_on))
