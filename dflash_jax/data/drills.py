@@ -16,10 +16,8 @@ from dflash_jax.data.packs import Pack, PackStream, make_pack
 
 _SAMPLED_PACKS, _COMMON_TOKENS = 100, 500
 _LONGEST = 768  # tokens of a document
-_SCRAP, _EXCERPT = (
-    (1, 5),
-    (16, 64),
-)  # tokens that a passage takes at a time, and that an answer does
+_SCRAP = 1, 5  # tokens that a passage takes from the data at a time
+_EXCERPT = 16, 64  # and that an answer takes from its passage
 
 Tokens = Int[np.ndarray, " n"]
 
