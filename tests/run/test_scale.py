@@ -9,6 +9,7 @@ import pytest
 
 from dflash_jax.features import extractors as extractors
 from dflash_jax.runtime import devices
+from dflash_jax.training.optimizer import Optimizer
 from tests.command_line import PAPER, metrics, saved, train
 from tests.numeric import assert_close, assert_equal
 from tests.steps import plan_with
@@ -82,7 +83,8 @@ def test_a_checkpoint_of_4_devices_restores_on_others(tiny, tmp_path, monkeypatc
     train(tiny, "here", SIX)
     moved = (tmp_path / "here").rename(tmp_path / "there")
     mesh, spec = sharding.make_mesh(jax.devices()[:count]), stored_spec(moved / "checkpoints")
-    restored = state.state_from_host(plan_with(spec=spec), mesh, saved(moved, 3))
+    plan = plan_with(spec=spec, optimizer=Optimizer(scales_taps=True))
+    restored = state.state_from_host(plan, mesh, saved(moved, 3))
     assert_equal(state.state_to_host(restored), saved(moved, 3))
 
     (moved / "checkpoints" / "6").rename(tmp_path / "gone")
