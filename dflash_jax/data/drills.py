@@ -18,6 +18,7 @@ _SAMPLED_PACKS, _COMMON_TOKENS = 100, 500
 _LONGEST = 768  # tokens of a document
 _SCRAP = 1, 5  # tokens that a passage takes from the data at a time
 _EXCERPT = 16, 64  # and that an answer takes from its passage
+_LAST_START = 24  # of an excerpt, in tokens before the passage's end
 
 Tokens = Int[np.ndarray, " n"]
 
@@ -45,7 +46,7 @@ class Lesson:
         while room > 3 * self.lengths[0]:
             length = min(round(np.exp(dice.uniform(*np.log(self.lengths)))), (room - 1) // 3)
             passage = self.passage(dice, length)
-            starts = dice.integers(max(length - 24, 1), size=length)
+            starts = dice.integers(max(length - _LAST_START, 1), size=length)
             answer = _joined(passage, starts, dice.integers(*_EXCERPT, size=length))
             tokens = np.concatenate([[self.opening], passage, answer[: 3 * length]])
             tokens = tokens[: min(room, 3 * self.lengths[1])]

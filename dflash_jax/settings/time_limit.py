@@ -73,9 +73,8 @@ def fit_to_clock(
     most_writing = max(round(_MOST_WRITING * seconds / limit, 2), 0.01)
     if writing > most_writing and "train.writing_share" not in asked:
         settings["train.writing_share"] = most_writing
-    for key in "eval_every", "save_every":  # the clock's tenths have their own
-        every = 1000 * math.ceil(_BETWEEN_PAUSES / costs.step / 1000)
-        settings |= {} if f"train.{key}" in asked else {f"train.{key}": every}
+    every = 1000 * math.ceil(_BETWEEN_PAUSES / costs.step / 1000)  # the tenths have their own
+    settings |= {key: every for key in ("train.eval_every", "train.save_every") if key not in asked}
     evaluated, answer = _EVALUATION_SHARE * seconds / costs.evaluated_token, config.data.eval_tokens
     if "data.eval_tokens" not in asked:
         answer = settings["data.eval_tokens"] = int(np.clip(evaluated / 8, 32, answer))

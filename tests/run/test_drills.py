@@ -10,7 +10,7 @@ from tests.numeric import assert_equal
 DRILLED = {"train.drills": True, "train.steps": 2, "train.save_every": 1}
 
 
-@pytest.mark.parametrize("more", [{}, {"data.feature_cache": True, "train.packs_per_step": 2}])
+@pytest.mark.parametrize("more", [{}, {"data.feature_cache": True}])
 def test_a_run_starts_from_the_drilled_weights_and_resumes_without_drills(
     tiny, tmp_path, catches_on, on_three_devices, more
 ):

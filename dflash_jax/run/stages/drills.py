@@ -53,13 +53,11 @@ def drill(
     if not run.config.train.drills or start.record or start.warm_start:
         return start
     session.clock.begin("drilling the drafter in copying")
-    reserve, state = session.clock.left / 2, None
+    drilling, state = _Drilling(run, features, step, session, session.clock.left / 2), None
     most = min([run.max_length, *filter(None, run.plan.spec.windows)])
     every = lessons(stream, run.target.stop_tokens, most, run.config.train.seed)
     for number, lesson in enumerate(every, 1):
-        state, steps, match, has_caught_on = _take(
-            lesson, state, step, run, features, reserve, session
-        )
+        state, steps, match, has_caught_on = drilling.take(lesson, state)
         release_memory()
         log.info(f"drills: lesson {number} matches {match:.2f} tokens a block after {steps} steps")
         if not has_caught_on:
@@ -74,26 +72,54 @@ def drill(
     return Start(arrays=arrays)
 
 
-def _take(
-    lesson: Lesson,
-    state: State | None,
-    step: Step,
-    run: ResolvedRun,
-    features: Features,
-    reserve: float,
-    session: Session,
-) -> _Learned:
-    """Its features borrow the memory that the run's own have not taken yet."""
-    window, kept = max(_WINDOW, 2 * DRILL_USES * run.packs_per_step), None
-    if run.config.data.features_in_memory:
-        kept = memory_for_features(run, spare_on_gpus(run, session.placement))
-    endless = dataclasses.replace(run, steps=sys.maxsize, window=window, reuse=DRILL_USES)
-    batches = Batches(lesson, features.extractors, kept, session.placement.mesh, endless, 0)
-    try:
-        state = state or _first_state(run, batches.take().batch.features, session)
-        return _learn(state, step, batches, run, reserve, session)
-    finally:
-        batches.close(wait=True)
+@dataclasses.dataclass(frozen=True)
+class _Drilling:
+    run: ResolvedRun
+    features: Features
+    step: Step
+    session: Session
+    reserve: float  # seconds that it leaves to the run
+
+    def take(self, lesson: Lesson, state: State | None) -> _Learned:
+        """Its features borrow the memory that the run's own have not taken yet."""
+        run, placement = self.run, self.session.placement
+        window, kept = max(_WINDOW, 2 * DRILL_USES * run.packs_per_step), None
+        if run.config.data.features_in_memory:
+            kept = memory_for_features(run, spare_on_gpus(run, placement))
+        endless = dataclasses.replace(run, steps=sys.maxsize, window=window, reuse=DRILL_USES)
+        batches = Batches(lesson, self.features.extractors, kept, placement.mesh, endless, 0)
+        try:
+            state = state or _first_state(run, batches.take().batch.features, self.session)
+            return self._learn(state, batches)
+        finally:
+            batches.close(wait=True)
+
+    def _learn(self, state: State, batches: Batches) -> _Learned:
+        """Once it has caught on, it practises for a while."""
+        enough = min(_CAUGHT_ON, (1 + self.run.plan.spec.drafted) * 0.75)
+        matches, caught_on, previous = collections.deque[float](maxlen=_REVIEW_EVERY), 0, None
+        for done in itertools.count(1):
+            delivery, rate = batches.take(), self.run.peak_rate * min(done / _WARM_UP, 1)
+            state, metrics = self.step(state, delivery.batch, rate)
+            if previous:
+                matches.append(float(sharding.to_host(previous[0].accept)))
+            previous = metrics, delivery
+            if done % _REVIEW_EVERY == 0:
+                caught_on = caught_on or done * (statistics.mean(matches) >= enough)
+                is_late = self.session.cluster.any(self.session.clock.left < self.reserve)
+                if is_late or done >= self._last_step(caught_on):
+                    break
+        return _Learned(
+            jax.block_until_ready(state), done, statistics.mean(matches), bool(caught_on)
+        )
+
+    def _last_step(self, caught_on: int) -> float:
+        """`caught_on` is the step at which it did, or 0."""
+        if not caught_on:
+            return PATIENCE
+        return max(
+            caught_on + min(caught_on, _MOST_PRACTICE), LEAST_PACKS / self.run.packs_per_step
+        )
 
 
 def _first_state(run: ResolvedRun, features: Float[Array, "packs T F"], session: Session) -> State:
@@ -116,26 +142,3 @@ def _first_state(run: ResolvedRun, features: Float[Array, "packs T F"], session:
         if name.endswith(("q_norm.weight", "k_norm.weight")):
             masters[name] *= _GAIN
     return new_state(run.plan, mesh, masters)
-
-
-def _learn(
-    state: State, step: Step, batches: Batches, run: ResolvedRun, reserve: float, session: Session
-) -> _Learned:
-    """Once it has caught on, it practises for a while, or until `reserve` seconds are left."""
-    enough = min(_CAUGHT_ON, (1 + run.plan.spec.drafted) * 0.75)
-    matches, caught_on, previous = collections.deque[float](maxlen=_REVIEW_EVERY), 0, None
-    for done in itertools.count(1):
-        delivery = batches.take()
-        state, metrics = step(state, delivery.batch, run.peak_rate * min(done / _WARM_UP, 1))
-        if previous:
-            matches.append(float(sharding.to_host(previous[0].accept)))
-        previous = metrics, delivery
-        if done % _REVIEW_EVERY == 0:
-            caught_on = caught_on or done * (statistics.mean(matches) >= enough)
-            is_late = session.cluster.any(session.clock.left < reserve)
-            least = max(
-                caught_on + min(caught_on, _MOST_PRACTICE), LEAST_PACKS / run.packs_per_step
-            )
-            if is_late or done >= (least if caught_on else PATIENCE):
-                break
-    return _Learned(jax.block_until_ready(state), done, statistics.mean(matches), bool(caught_on))
