@@ -41,7 +41,7 @@ from dflash_jax.target.gpus import gpu_name
 from dflash_jax.target.info import TargetInfo, target_of
 
 _PROMPTS = 256  # at most
-_SERVERS = 6  # that the time is divided among
+_SERVERS = 7  # that the time is divided among
 _OURS = re.compile(r"--speculative[-_]config.*|-sc|--spec-.*|--api[-_]key.*|--uds.*")
 
 

@@ -50,12 +50,15 @@ class Search:
         return max(candidates, key=rank)
 
     def _variations(self) -> Iterator[Options]:
-        """Each changes one thing, and keeps the better way to draft."""
+        """Each changes one thing, and keeps the best way to draft."""
         drafting = [self.printed]
         if self.is_sampled:  # block verification gains nothing with greedy drafts
             drafting.append(
                 Options(tokens=self.printed.tokens, drafts="sampled", verifies_blocks=True)
             )
+            yield drafting[-1]
+        if self.printed.drafts == "sampled":  # greedy ones match less often, but cost less
+            drafting.append(Options(tokens=self.printed.tokens))
             yield drafting[-1]
         base = self._best_of([options for options in drafting if self.trials.get(options)])
         fewest, most = min([base.tokens, *self.numbers]), max([base.tokens, *self.numbers])

@@ -12,7 +12,7 @@ LOADS, HOT = (1, 8, 32), Sampler(1.0)
 def searched(speedup, servers=9, samplers=(HOT, GREEDY), **changes):
     """`speedup(options, tokens, load, sampler)`, where `tokens` are those of any schedule."""
     given = {"numbers": [12, 8, 3], "is_sampled": HOT in samplers, "may_adapt": True} | changes
-    search = Search(Options(tokens=12), **given)
+    search = Search(**{"printed": Options(tokens=12)} | given)
     while servers and (options := search.next_options(is_last=servers == 1)):
         servers, search.trials[options] = servers - 1, []
         for sampler in samplers:
@@ -63,6 +63,16 @@ def test_later_trials_build_on_the_better_way_to_draft(helps):
         helps,
         True,
     )
+
+
+@pytest.mark.parametrize("faster", ["greedy", "sampled"])
+def test_greedy_drafts_are_measured_where_the_estimate_favours_sampled_ones(faster):
+    def speedup(options, tokens, load, sampler):
+        return 1.3 + 0.2 * (options.drafts == faster) + 0.1 * options.is_adaptive
+
+    search, tuning = searched(speedup, printed=Options(tokens=12, drafts="sampled"))
+    assert Options(tokens=12) in search.trials
+    assert tuning.options == Options(tokens=12, drafts=faster, is_adaptive=True)
 
 
 def test_a_higher_mean_does_not_excuse_a_loss_to_the_printed_command():
