@@ -139,6 +139,14 @@ class _Terminal(Frontend):
             signal.signal(number, signal.SIG_IGN)  # schedulers and launchers may repeat it
             raise Terminated
 
+        def raise_again(lost: Any, usual: Any = sys.unraisablehook) -> None:
+            """Python discards what is raised in a finalizer, or in JAX's hook on its collector."""
+            if not isinstance(lost.exc_value, KeyboardInterrupt):
+                return usual(lost)
+            number = signal.SIGTERM if isinstance(lost.exc_value, Terminated) else signal.SIGINT
+            signal.signal(number, handlers[number])
+            threading.Timer(0.05, os.kill, (os.getpid(), number)).start()
+
         # Ctrl-C is named too, since a shell has its background jobs ignore it.
         handlers = {signal.SIGTERM: terminate, signal.SIGINT: signal.default_int_handler}
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
@@ -147,6 +155,8 @@ class _Terminal(Frontend):
             if threading.current_thread() is threading.main_thread():
                 for number, handler in handlers.items():
                     undo.callback(signal.signal, number, signal.signal(number, handler))
+                undo.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+                sys.unraisablehook = raise_again
             yield
 
     def set_deadline(self, seconds: float | None, file: IO[str]) -> None:
