@@ -75,7 +75,7 @@ class Gain(Noted):
 
     @property
     def heading(self) -> str:
-        where = f"on {self.card} and at a context of {self.context:,} tokens"
+        where = f"on {self.card} and at a context of {self.context:,} tokens, without prefill"
         return f"Estimated speed-up for {self.sampling.requests}, {where}"
 
     @property

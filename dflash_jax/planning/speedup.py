@@ -25,7 +25,7 @@ _ROUTING_COST = 2.0
 _ROUND_SECONDS, _CPU_ROUND_SECONDS = 0.7e-3, 8e-3
 _BYTES_PER_RANKED_LOGIT = 48  # what a search for a slot's top tokens costs, as memory traffic
 # Rejection sampling: its kernels' launches, and their passes over the block's logits.
-_SAMPLING_SECONDS, _BYTES_PER_SAMPLED_LOGIT = 0.4e-3, 16
+_SAMPLING_SECONDS, _BYTES_PER_SAMPLED_LOGIT = 0.2e-3, 16
 
 
 def engine_gpus(weight_bytes: float, gpu: GpuSpec) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import transformers
 
+from dflash_jax.config.sampler import GREEDY, Sampler
 from dflash_jax.config.schema import DrafterConfig
 from dflash_jax.formats.gain import Gain
 from dflash_jax.planning.decoding import Decoding
@@ -31,6 +32,14 @@ MODELS = TARGETS | {
         "num_key_value_heads": 8,
         "vocab_size": 128256,
     },
+    "smollm2-1.7b": {
+        "model_type": "llama",
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 32,
+        "vocab_size": 49152,
+    },
     "smollm2-135m": {
         "model_type": "llama",
         "hidden_size": 576,
@@ -43,12 +52,12 @@ MODELS = TARGETS | {
 }
 
 
-def estimate(model, card, context, tokens, requests, accept_length, **drafter):
+def estimate(model, card, context, tokens, requests, accept_length, sampler=GREEDY, **drafter):
     config = transformers.AutoConfig.for_model(**MODELS[model])
     info = TargetInfo(model, False, config, None, frozenset(), None, {})
     spec = derive_spec(DrafterConfig(**drafter), info)
     engine = engine_for(info, spec, read_gpu(card, cpu_too=True)[1], context)
-    return accept_length / engine.break_even(requests, tokens)
+    return accept_length / dataclasses.replace(engine, sampler=sampler).break_even(requests, tokens)
 
 
 @pytest.mark.parametrize(
@@ -62,6 +71,17 @@ def estimate(model, card, context, tokens, requests, accept_length, **drafter):
 def test_it_is_within_a_tenth_of_what_vllm_gave_on_an_h200(kind, tokens, accept_length, measured):
     found = [estimate("qwen3-8b", "h200", 224, tokens, n, accept_length, kind=kind) for n in LOADS]
     assert found == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "accept_length", "measured"), [(0, 2.909, 1.91), (1, 2.292, 1.54)]
+)
+def test_it_is_as_near_on_the_reference_task_at_one_request(temperature, accept_length, measured):
+    """The means over its four files."""
+    slim = {"layers": 3, "intermediate_size": 2048, "heads": 16, "kv_heads": 4, "kind": "dflash2"}
+    sampler = Sampler(temperature)
+    found = estimate("smollm2-1.7b", "h200", 377, 7, 1, accept_length, sampler, **slim)
+    assert found == pytest.approx(measured, rel=0.07)
 
 
 @pytest.mark.parametrize(
