@@ -19,10 +19,10 @@ _CHAT_TOKENS = PROMPT_TOKENS + ANSWER_TOKENS
 PUBLISHED = [
     Published(
         target="SmolLM2-1.7B",
-        data="5.4M tokens",
-        tokens=5.4e6,
-        epochs=4.5,
-        accept_length=2.56,
+        data="5.8M tokens",
+        tokens=5.8e6,
+        epochs=3.2,
+        accept_length=2.80,
         prompts="its own held-out prompts",
         source="docs/results.md",
     ),
