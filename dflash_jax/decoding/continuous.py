@@ -30,6 +30,7 @@ _WORKING_BYTES = 3 << 30  # left for a pass's activations and logits
 _TYPICAL = 640  # tokens in a row, for dividing the memory between rows and pages
 _AMPLE = 2048  # tokens in the average row, beyond which no memory is set aside
 _MOST_NEW = 256  # rows; the GPU begins on some while the host prepares the rest
+_MOST_PICTURED = 32  # new rows in a round. Each is slow, and a deadline would find no answer done.
 _FUTILE_EVERY = 128  # tokens
 
 
@@ -176,10 +177,11 @@ class ContinuousDecoder:
 
     def _admit(self, entries: list[tuple[int, int, int]]) -> list[Prompt]:
         """A page stays free for each running row, so that a new one is not put back at once."""
-        admitted = []
-        while self._waiting and self._free_slots:
+        admitted, pictured = [], 0
+        while self._waiting and self._free_slots and pictured < _MOST_PICTURED:
             tokens = (self._waiting[0].prompt + self._waiting[0].answer)[:-1]
-            names = page_names(tokens) if self._may_share and not has_images(tokens) else []
+            pictured += (is_pictured := has_images(tokens))
+            names = page_names(tokens) if self._may_share and not is_pictured else []
             shared = self._pages.find(names)
             count = self._pages_needed(self._waiting[0]) - len(shared)
             if count + self._pages.unused(shared) + len(self._running) > self._pages.free:

@@ -94,6 +94,19 @@ def test_answers_about_images_are_those_of_each_prompt_alone(models, kind, gpus)
     assert found[0] != found[3]
 
 
+def test_answers_about_images_end_while_later_images_still_wait(models, monkeypatch):
+    monkeypatch.setattr("dflash_jax.decoding.continuous._MOST_PICTURED", 2)
+    target, encoder = loaded(models["qwen3_vl"], [])
+    decoder, (pictured, text, *_) = choose_decoder(target, Demand(512, rows=8)), prompts_of(encoder)
+    for prompt in [text] * 3 + [pictured] * 5:
+        decoder.add(Request(prompt, 1, frozenset()))
+    ended = []
+    while decoder.busy:
+        decoder.launch()
+        ended.append(len(decoder.collect()))
+    assert ended == [5, 2, 1]
+
+
 @pytest.fixture
 def asked(models, tmp_path):
     """Prompts with a picture in a file, and some without."""
