@@ -137,7 +137,7 @@ def _check_enough(config: Config, costs: Costs, writing: float) -> None:
     if (lacking := costs.fixed + needed - 60 * minutes) > 0:
         raise UserError(
             f"--minutes {minutes:g} is too short for this target on this hardware: starting and "
-            f"ending take about {costs.fixed:.0f} s, and a step {costs.step:.2g} s. Give at least "
+            f"ending take about {costs.fixed:.0f} s, and a step {costs.step:.3g} s. Give at least "
             f"--minutes {math.ceil(minutes + 1.1 * lacking / 60)}."
         )
 

@@ -15,8 +15,8 @@ import PIL.Image
 import PIL.ImageDraw
 import PIL.ImageFont
 
-import dflash_jax
 from dflash_jax.config.sources import recipes
+from scripts.benchmarks import commands
 
 _SIZE, _HELD_OUT = 512, 96
 _NAMES = "North", "South", "Apples", "Pears", "Oslo", "Lima", "Rent", "Food", "Trains", "Ships"
@@ -76,12 +76,12 @@ def main() -> None:
     held_out = write_prompts(folder, "held-out", range(_HELD_OUT), texts[::5])
     others = [text for n, text in enumerate(texts) if n % 5]
     prompts = write_prompts(folder, "prompts", range(_HELD_OUT, _HELD_OUT + args.pictures), others)
-    settings = {"train.minutes": args.minutes, "generate.max_new_tokens": 256}
-    runs = {
-        name: dflash_jax.train_drafter(args.target, data, args.folder / name, "best", settings)
-        for name, data in {"text": None, "with pictures": prompts}.items()
-    }
-    results = dflash_jax.evaluate_drafter(list(runs.values()), held_out, by="category")["results"]
+    common = "--target", args.target, "--minutes", args.minutes, "generate.max_new_tokens=256"
+    runs = {"text": (), "with-pictures": ("--data", prompts)}
+    for name, data in runs.items():
+        commands.run("train", "best", "--out", args.folder / name, *common, *data)
+    asked = "--data", held_out, "--by", "category"
+    results = commands.evaluated(*(args.folder / name for name in runs), *asked)
     keys = "accept_length", "interval", "groups", "warnings"
     print(
         json.dumps({name: {k: x[k] for k in keys} for name, x in zip(runs, results, strict=True)})

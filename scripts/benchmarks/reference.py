@@ -23,9 +23,8 @@ from typing import Any
 
 import dflash_jax
 from dflash_jax.servers.vllm import running
-from scripts.benchmarks import servers
+from scripts.benchmarks import commands, servers
 
-COMMAND = sys.executable, "-m", "dflash_jax"
 # The prompts of each file, by requests at once. One at a time takes longest and varies least.
 PROMPTS = {1: 16, 8: 64, 32: 64}
 TEMPERATURES = 0.0, 1.0
@@ -36,7 +35,7 @@ Row = dict[str, Any]
 def train(args: argparse.Namespace) -> Row:
     run, began = args.folder / "run", time.monotonic()
     words = ["train", "best", "--target", args.target, "--out", run, "--minutes", args.minutes]
-    subprocess.run([*COMMAND, *words, *args.settings], stdout=sys.stderr, check=True)
+    commands.run(*words, *args.settings)
     notes = json.loads((run / "export" / "config.json").read_text())["dflash_jax"]
     return {
         "release": dflash_jax.__version__,
@@ -53,9 +52,8 @@ def train(args: argparse.Namespace) -> Row:
 
 def evaluate(args: argparse.Namespace) -> list[Row]:
     rows, files = [], [word for path in args.data for word in ("--data", path)]
-    words = ["eval", args.folder / "run", *files, "serving.temperature=1", "--json"]
-    words += ["--prompts", str(max(PROMPTS.values()))]
-    results = json.loads(subprocess.check_output([*COMMAND, *words]))["results"]
+    asked = "serving.temperature=1", "--prompts", max(PROMPTS.values())
+    results = commands.evaluated(args.folder / "run", *files, *asked)
     keys = "accept_length", "interval", "cut_share", "by_tokens", "speedup", "drafts", "by_drafts"
     for path, result in zip(args.data, results, strict=True):
         for temperature, found in zip(TEMPERATURES, (result, result["sampled"]), strict=True):
@@ -85,8 +83,8 @@ def serve(args: argparse.Namespace) -> list[Row]:
     plain = drafted[:at] + drafted[at + 2 :]
     flags, options = _flags(args), json.loads(drafted[at + 1])
     del options["model"]
-    commands = {"drafted": [*args.vllm, *drafted, *flags], "plain": [*args.vllm, *plain, *flags]}
-    with running(commands, args.folder) as urls:
+    both = {"drafted": [*args.vllm, *drafted, *flags], "plain": [*args.vllm, *plain, *flags]}
+    with running(both, args.folder) as urls:
 
         def bench(data: Path, temperature: float, requests: int, answer: int = 256) -> Row:
             most = max(PROMPTS.values())

@@ -16,7 +16,7 @@ from typing import Any
 
 import dflash_jax
 from dflash_jax.servers.vllm import running
-from scripts.benchmarks import servers
+from scripts.benchmarks import commands, servers
 
 _PARTS = "chain", "saddle", "tyre", "brake pad", "pedal", "lamp", "lock", "helmet", "pump", "rack"
 _MAKES = "Alder", "Brook", "Corvid", "Dune", "Ember", "Fjord", "Gale", "Heath"
@@ -75,12 +75,14 @@ def conversation(number: int) -> Row:
 
 def write_logs(args: argparse.Namespace) -> tuple[Path, Path]:
     """A row for each request, as a gateway saves it. The second file is held out."""
-    rows = list(map(conversation, range(args.conversations + 64)))
-    asked = {"generate.history": "own", "generate.max_new_tokens": 256}
-    chats = dflash_jax.generate_chats(args.target, rows, args.folder / "chats.jsonl", asked)
+    prompts, chats = args.folder / "prompts.jsonl", args.folder / "chats.jsonl"
+    rows = map(conversation, range(args.conversations + 64))
+    prompts.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    asked = "generate.history=own", "generate.max_new_tokens=256"
+    commands.run("generate", "--target", args.target, "--data", prompts, "--out", chats, *asked)
     paths = args.folder / "log.jsonl", args.folder / "held-out.jsonl"
     with paths[0].open("w") as log, paths[1].open("w") as held_out:
-        for row in map(json.loads, chats.path.read_bytes().splitlines()):
+        for row in map(json.loads, chats.read_bytes().splitlines()):
             for place in range(2, len(row["messages"]), 2):
                 *history, answer = row["messages"][: place + 1]
                 request = {"messages": [{k: m[k] for k in ("role", "content")} for m in history]}
@@ -91,12 +93,12 @@ def write_logs(args: argparse.Namespace) -> tuple[Path, Path]:
 
 
 def speedups(args: argparse.Namespace, drafters: dict[str, Any], data: Path) -> dict[str, Any]:
-    flags, commands = [*servers.beside_others(8, 8), "--max-model-len", "4096"], {}
+    flags, every = [*servers.beside_others(8, 8), "--max-model-len", "4096"], {}
     for name, drafter in drafters.items():
         export = dflash_jax.export_drafter(drafter, args.folder / f"{name}-export")
-        commands[name] = [*args.vllm, *shlex.split(export.commands["vLLM"])[1:], *flags]
-    commands["plain"] = [*args.vllm, "serve", args.target, *flags]
-    with running(commands, args.folder) as urls:
+        every[name] = [*args.vllm, *shlex.split(export.commands["vLLM"])[1:], *flags]
+    every["plain"] = [*args.vllm, "serve", args.target, *flags]
+    with running(every, args.folder) as urls:
         return {
             name: dflash_jax.bench_server(urls[name], data, urls["plain"], prompts=24)["results"]
             for name in drafters
@@ -114,19 +116,16 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=2)
     parser.add_argument("--conversations", type=int, default=3000)
     args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
     servers.exit_on_termination()
 
     log, held_out = write_logs(args)
-    drafters = {"general": args.general}
-    for name, recipe, more in (
-        ("adapted", "adapt", {"drafter.init_from": args.general}),
-        ("new", "best", {}),
-    ):
-        settings = {"train.minutes": args.minutes, **more}
-        drafters[name] = dflash_jax.train_drafter(
-            args.target, log, args.folder / name, recipe, settings
-        )
-    results = dflash_jax.evaluate_drafter(list(drafters.values()), held_out)["results"]
+    recipes = {"adapted": ("adapt", f"drafter.init_from={args.general}"), "new": ("best",)}
+    drafters = {"general": args.general} | {name: args.folder / name for name in recipes}
+    common = "--target", args.target, "--data", log, "--minutes", args.minutes
+    for name, recipe in recipes.items():
+        commands.run("train", *recipe, "--out", drafters[name], *common)
+    results = commands.evaluated(*drafters.values(), "--data", held_out)
     found = {
         name: {"accept_length": result["accept_length"], "by_kind": result["by_kind"]}
         for name, result in zip(drafters, results, strict=True)
