@@ -34,6 +34,25 @@ def test_a_drafter_that_does_not_catch_on_is_thrown_away(tiny, tmp_path, monkeyp
     assert_equal(*(saved(tmp_path / name, 2)["weights"] for name in ("drilled", "plain")))
 
 
+@pytest.mark.parametrize("caught_on, is_kept", [(0, False), (1, True), (2, True)])
+def test_when_their_time_is_up_what_the_first_lesson_taught_is_kept(
+    tiny, tmp_path, catches_on, monkeypatch, caught_on, is_kept
+):
+    """The time is up in the second lesson, unless the first never catches on."""
+
+    def take(self, lesson, state, own=drills._Drilling.take):
+        taken.append(lesson)
+        is_late = len(taken) == 2 or not caught_on
+        learned = own(self, lesson, state)
+        return learned._replace(has_caught_on=len(taken) <= caught_on, is_late=is_late)
+
+    taken = []
+    monkeypatch.setattr(drills._Drilling, "take", take)
+    train(tiny, tmp_path / "run", DRILLED)
+    gains = saved(tmp_path / "run", 2)["weights"]["layers.0.self_attn.q_norm.weight"]
+    assert (gains.mean() > 1.4) == is_kept
+
+
 def test_small_taps_start_with_as_much_weight_as_large_ones(
     tiny, tmp_path, catches_on, monkeypatch
 ):

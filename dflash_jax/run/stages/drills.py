@@ -39,6 +39,7 @@ class _Learned(NamedTuple):
     steps: int
     match: float  # in the last steps
     has_caught_on: bool
+    is_late: bool
 
 
 def drill(
@@ -57,9 +58,12 @@ def drill(
     most = min([run.max_length, *filter(None, run.plan.spec.windows)])
     every = lessons(stream, run.target.stop_tokens, most, run.config.train.seed)
     for number, lesson in enumerate(every, 1):
-        state, steps, match, has_caught_on = drilling.take(lesson, state)
+        state, steps, match, has_caught_on, is_late = drilling.take(lesson, state)
         release_memory()
         log.info(f"drills: lesson {number} matches {match:.2f} tokens a block after {steps} steps")
+        if is_late and (has_caught_on or number > 1):  # the first lesson is a gain by itself
+            log.info("drills: they end here, to leave time for the run")
+            break
         if not has_caught_on:
             log.warning(
                 "drills: the drafter did not learn to copy, so it starts from random weights"
@@ -109,9 +113,8 @@ class _Drilling:
                 is_late = self.session.cluster.any(self.session.clock.left < self.reserve)
                 if is_late or done >= self._last_step(caught_on):
                     break
-        return _Learned(
-            jax.block_until_ready(state), done, statistics.mean(matches), bool(caught_on)
-        )
+        state = jax.block_until_ready(state)
+        return _Learned(state, done, statistics.mean(matches), bool(caught_on), is_late)
 
     def _last_step(self, caught_on: int) -> float:
         """`caught_on` is the step at which it did, or 0."""
