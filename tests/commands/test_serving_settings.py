@@ -134,7 +134,7 @@ def journal(path):
 
 def test_tune_measures_records_and_stops(trained, tmp_path, monkeypatch):
     run, rates = shutil.copytree(trained[0], tmp_path / "run"), Workload.rates
-    speeds = iter([100, 120, 150, 130])  # in place of the mock's, which are those of this machine
+    speeds = iter([100, 120, 150, 110, 130])  # in place of the mock's, which are this machine's
 
     def given(*arguments):
         speed = next(speeds)
@@ -146,7 +146,7 @@ def test_tune_measures_records_and_stops(trained, tmp_path, monkeypatch):
     result = invoke("tune", run, "--vllm", shlex.join([*COMMAND, *flags]), "--concurrency", "1,4")
     assert result.exit_code == 0, result.output
     servers, bodies = journal(tmp_path / "journal")
-    assert len(servers) == 5 and all(is_gone(server["process"]) for server in servers)
+    assert len(servers) == 6 and all(is_gone(server["process"]) for server in servers)
     assert all("127.0.0.1" in server["words"] for server in servers)
     assert {(body["temperature"], body["top_k"]) for body in bodies} == {(0.6, 20), (0, -1)}
 
