@@ -183,9 +183,14 @@ class Estimator:
         plan = dataclasses.replace(run.plan, packs=split.drafter_gpus * split.hosts)
         flops = pack_flops(plan, plan.tokens, np.resize(data.positions, plan.anchors))
         step = drafter_seconds(plan, flops, gpu, split.drafter_gpus, split.hosts)
-        pack = target_seconds(plan, self.target, gpu, True, split.per_replica)
-        replicas = max(split.target_gpus // split.per_replica, 1)
-        return job.DRILL_STEPS * (step + pack * split.drafter_gpus / replicas / job.DRILL_USES)
+        reading = split.drafter_gpus * self.reading_seconds(plan, is_eager=True)
+        return job.DRILL_STEPS * (step + reading / job.DRILL_USES)
+
+    def reading_seconds(self, plan: StepPlan, is_eager: bool) -> float:
+        """What a pack's features take, with all replicas of one host at work."""
+        split = self.chosen_split
+        pack = target_seconds(plan, self.target, self.machine.gpu, is_eager, split.per_replica)
+        return pack / max(split.target_gpus // split.per_replica, 1)
 
     def overheads(
         self, run: ResolvedRun, found: Estimate, tokens: int, writes: bool

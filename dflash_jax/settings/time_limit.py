@@ -15,7 +15,6 @@ from dflash_jax.data.sources import Dataset
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.errors import UserError
 from dflash_jax.planning import job
-from dflash_jax.planning.timing import target_seconds
 from dflash_jax.settings.estimator import Estimator, Machine
 from dflash_jax.settings.fit import Fit
 from dflash_jax.target.info import TargetInfo
@@ -100,11 +99,7 @@ def costs_of(estimator: Estimator) -> Costs:
     split, gpu = estimator.chosen_split, estimator.machine.gpu
     run, data = estimator.assumed_run(split)
     found, plan = estimator.by_steps(run, data, split), run.plan
-    replicas = max(split.target_gpus // split.per_replica, 1) * split.hosts
-    pack = target_seconds(
-        plan, estimator.target, gpu, bool(found["eager_target"]), split.per_replica
-    )
-    read = pack / plan.tokens / replicas
+    read = estimator.reading_seconds(plan, bool(found["eager_target"])) / plan.tokens / split.hosts
     written = 0.0 if run.config.answering_servers else 1 / estimator.writing_rate
     one, two = (job.evaluation_seconds(plan, gpu, n, job.EVALUATIONS + 2) for n in (1, 2))
     return Costs(
