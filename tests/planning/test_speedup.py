@@ -18,6 +18,7 @@ from dflash_jax.target.info import TargetInfo
 from dflash_jax.target.size import decoding_counts
 from scripts.benchmarks import serving
 from scripts.benchmarks.shapes import TARGETS
+from tests.settings.described import SMOLLM2
 
 LOADS = 1, 8, 32
 DENSE = Decoding(36, 4096, 7_568_000_000, ((2048, None),) * 36)
@@ -32,14 +33,7 @@ MODELS = TARGETS | {
         "num_key_value_heads": 8,
         "vocab_size": 128256,
     },
-    "smollm2-1.7b": {
-        "model_type": "llama",
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 32,
-        "vocab_size": 49152,
-    },
+    "smollm2-1.7b": SMOLLM2,
     "smollm2-135m": {
         "model_type": "llama",
         "hidden_size": 576,

@@ -15,6 +15,8 @@ SHAPES = TARGETS | {
     "135m": {"model_type": "llama", "hidden_size": 576, "intermediate_size": 1536}
     | {"num_hidden_layers": 30, "num_attention_heads": 9, "vocab_size": 49152}
 }
+SMOLLM2 = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192}
+SMOLLM2 |= {"num_hidden_layers": 24, "vocab_size": 49152}  # of 1.7B
 H100, TWO_CORES = Machine("h100", GPUS["h100"], 1, 1), Machine(*cpu_with(2), 1, 1)
 
 

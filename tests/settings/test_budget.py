@@ -13,9 +13,9 @@ from dflash_jax.settings.architecture import derive_spec
 from dflash_jax.settings.budget import budget_settings
 from dflash_jax.target.info import TargetInfo
 from scripts.benchmarks.shapes import TARGETS
+from tests.settings.described import SMOLLM2
 
-SMOLLM2 = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192}
-SHAPES = TARGETS | {"smollm2-1.7b": SMOLLM2 | {"num_hidden_layers": 24, "vocab_size": 49152}}
+SHAPES = TARGETS | {"smollm2-1.7b": SMOLLM2}
 del SHAPES["tiny"], SHAPES["qwen3-vl-8b"]
 
 
