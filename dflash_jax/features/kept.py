@@ -103,7 +103,9 @@ class KeptFeatures:
     def _copied(self, features: Float[Tensor, "length F"]) -> _Stretch | None:
         """The oldest chats give way, since no pack may ever ask for them."""
         parts, free = features.split(_PAGE), self._free.setdefault(features.device, [])
-        while len(free) < len(parts) and not self._grow(features.device):
+        while len(free) < len(parts):
+            if self._grow(features.device):
+                continue
             own = (name for name, x in self._written.items() if x[-1].device == features.device)
             if (oldest := next(own, None)) is None:
                 return None

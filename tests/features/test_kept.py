@@ -53,6 +53,14 @@ def test_whatever_comes_and_goes_a_pack_gets_its_own_features_or_none(device):
     assert hits > 900 and kept.total_bytes == 1024 * 16
 
 
+@pytest.mark.parametrize("tokens, fits", [(256, True), (224, False)])
+def test_a_pack_may_need_several_chunks_or_more_than_the_last(monkeypatch, tokens, fits):
+    monkeypatch.setattr("dflash_jax.features.kept._CHUNK_BYTES", 96 * 16)
+    kept, pack = memory(tokens), pack_of([range(256)])
+    kept.put(pack, features_of(pack.tokens))
+    assert kept.holds(pack.documents) == fits
+
+
 def test_chats_that_no_pack_asks_for_give_way_and_packs_do_not():
     kept, packs = memory(128), [pack_of([[n] * 64], n) for n in range(1, 4)]
     for token in range(10, 14):

@@ -7,8 +7,9 @@ from torch import Tensor
 from dflash_jax.target.load import Target
 
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
-# In fp8 two right paths differ five to seven times as much as in bf16, by up to 0.055·√depth.
-_FP8_FACTOR = 4
+# In fp8 the compiled and the eager path of a random hybrid differ by 0.086·√depth, though they are
+# equally far from bf16, to three digits.
+_FP8_FACTOR = 5
 
 
 def probe_tokens(target: Target, dice: np.random.Generator, *shape: int) -> np.ndarray:
