@@ -59,10 +59,11 @@ def train(
         claim_folder(run := memory.run, data, start, session)
         features = open_features(memory, data, start, replicas, session)
         programs = compilation.finish(run, features, session)
-        start = drill(run, data.corpus.stream, start, features, programs.step, session)
-        batches_of = functools.partial(
-            Batches, data.stream, features.sources, features.kept, placement.mesh
+        start, refreshers = drill(
+            job, run, data.corpus.stream, start, features, programs.step, session
         )
+        supplied = data.stream, features.sources, features.kept, placement.mesh
+        batches_of = functools.partial(Batches, *supplied, refreshers=refreshers)
         scheduled = decide_steps(job, run, data.stream, start, programs, batches_of, session)
 
         run, validation = scheduled.run, programs.validation

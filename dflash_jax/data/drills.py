@@ -52,7 +52,7 @@ class Lesson:
             tokens = tokens[: min(room, 3 * self.lengths[1])]
             documents.append((tokens, np.arange(len(tokens)) > length))
             room -= len(tokens)
-        return make_pack(documents, self.size)._replace(documents=[index])
+        return make_pack(documents, self.size)._replace(documents=[-1 - index])  # no store's
 
 
 def lessons(stream: PackStream, stops: Collection[int], most: int, seed: int) -> list[Lesson]:

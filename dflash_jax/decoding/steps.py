@@ -121,7 +121,7 @@ class Steps:
         for number, (slot, prompt, done) in enumerate(prompts):
             if self._shifts is not None and (vision := self._target.info.vision):
                 for coming in prompts[number : number + _IMAGES_AHEAD]:
-                    vision.begin(coming.tokens)
+                    vision.begin([coming.tokens])
                 self._shifts[slot] = self._read_images(slot, prompt) if has_images(prompt) else 0
                 done = len(prompt) if has_images(prompt) else done
             if done and self._sampler.penalizes:

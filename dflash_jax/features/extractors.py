@@ -1,7 +1,9 @@
 """Three paths from a pack to its features, each document as if it were alone."""
 
 import abc
+import collections
 import contextlib
+import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -20,6 +22,9 @@ from dflash_jax.target.packing.attention import SlicedDocuments, TiledDocuments,
 from dflash_jax.target.packing.delta import uses_fla
 
 Ids = Int[np.ndarray, " T"]
+_Document = tuple[Ids, slice]  # its tokens, and its place in a pack
+
+_PACKS_AHEAD = 3  # whose images are being decoded
 
 
 class Extractor(FeatureSource):
@@ -31,41 +36,65 @@ class Extractor(FeatureSource):
         # A graph has only the addresses of the weights, so this also keeps them from being freed.
         self._target, self._taps, self._leads = target, taps, Leads(target, taps)
         self._coming: Iterator[Pack] = iter(())
+        self._begun = collections.deque[Sequence[int]]()  # the documents of such packs
 
     @abc.abstractmethod
     def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]: ...
 
     def features(self, pack: Pack) -> Float[Tensor, "T F"]:
-        """Documents with a lead or with images pass through the target one by one."""
+        """Documents with a lead or with images pass through the target apart from the pack."""
+        while pack.documents in self._begun:
+            self._begun.popleft()
         self._look_ahead()
         if not (pack.leads or has_images(pack.tokens)):
             return self._packed(pack)
         size, width = len(pack.tokens), len(self._taps) * self._target.head.shape[1]
-        every = pack.whole_documents()
-        apart = [(x, at) for x, at in every if len(x) > at.stop - at.start or has_images(x)]
+        texts = [(x, at) for x, at in pack.whole_documents() if not has_images(x)]
+        led = [(x, at) for x, at in texts if len(x) > at.stop - at.start]
         found = self._target.embedding.new_zeros(size, width)
-        if len(apart) < len(every):
+        if len(led) < len(texts):
             found = self._packed(pack._replace(tokens=pack.tokens.clip(min=0)))
-        for tokens, span in apart:
-            count = span.stop - span.start
-            if has_images(tokens):
-                found[span] = self._target.tap_document(self._taps, tokens)[-count:]
-            else:
-                found[span] = self._leads.features(tokens, count, size)
+        for tokens, span in led:
+            found[span] = self._leads.features(tokens, span.stop - span.start, size)
+        for batch in _batches_with_images(pack):
+            states = self._target.tap_with_images(self._taps, [tokens for tokens, _ in batch])
+            for (tokens, span), row in zip(batch, states, strict=True):
+                found[span] = row[: len(tokens)][span.start - span.stop :]
         return found
 
     def expect(self, packs: Iterable[Pack]) -> None:
         self._coming = iter(packs)
+        self._begun.clear()
         self._look_ahead()
 
     def _look_ahead(self) -> None:
-        """Other threads decode a pack's images while the GPU is at the one before."""
-        if (vision := self._target.info.vision) and (pack := next(self._coming, None)):
-            for tokens, _ in pack.whole_documents():
-                vision.begin(tokens)
+        """Other threads decode the images of the next packs while the GPU is at this one."""
+        if vision := self._target.info.vision:
+            for pack in itertools.islice(self._coming, _PACKS_AHEAD - len(self._begun)):
+                self._begun.append(pack.documents)
+                for batch in _batches_with_images(pack):
+                    vision.begin([tokens for tokens, _ in batch])
 
     def _packed(self, pack: Pack) -> Float[Tensor, "T F"]:
         return self(pack.tokens, pack.positions)
+
+
+def _batches_with_images(pack: Pack) -> Iterator[list[_Document]]:
+    """Launching a pass takes as long as thousands of tokens, so these may be half padding."""
+    documents = [(tokens, span) for tokens, span in pack.whole_documents() if has_images(tokens)]
+    return _of_like_length(documents, 0.5, 2 * len(pack.tokens))
+
+
+def _of_like_length(
+    documents: list[_Document], shortest: float, tokens: int
+) -> Iterator[list[_Document]]:
+    """Batches of at most so many tokens, whose `shortest` row is a share of their longest."""
+    left = sorted(documents, key=lambda document: -len(document[0]))
+    while left:
+        longest = len(left[0][0])
+        count = sum(len(x) >= shortest * longest for x, _ in left[: max(tokens // longest, 1)])
+        yield left[:count]
+        left = left[count:]
 
 
 def _recurrence(target: Target) -> str:
@@ -165,19 +194,15 @@ class Bucketed(Extractor):
 
     description = "batches of documents bucketed by length"
     is_eager = True
-    _SHORTEST = 0.75  # of the longest in a batch
 
     def __call__(self, tokens: Ids, positions: Ids) -> Float[Tensor, "T F"]:
         target = self._target
         width = len(self._taps) * target.embedding.shape[1]
         features = target.embedding.new_empty(len(tokens), width)
-        spans = sorted(document_spans(positions), key=lambda span: span.start - span.stop)
-        while spans:
-            longest = spans[0].stop - spans[0].start
-            count = sum(span.stop - span.start >= self._SHORTEST * longest for span in spans)
-            batch, spans = spans[:count], spans[count:]
-            rows = np.stack([np.resize(tokens[span], longest) for span in batch])
+        documents = [(tokens[span], span) for span in document_spans(positions)]
+        for batch in _of_like_length(documents, 0.75, 2 * len(tokens)):
+            rows = np.stack([np.resize(own, len(batch[0][0])) for own, _ in batch])
             states = target.tap(self._taps, staged(rows, target.device))
-            for span, row in zip(batch, states, strict=True):
-                features[span] = row[: span.stop - span.start]
+            for (own, span), row in zip(batch, states, strict=True):
+                features[span] = row[: len(own)]
         return features

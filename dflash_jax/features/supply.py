@@ -24,7 +24,7 @@ class Supply:
         ]
         self._kept, self._turns = kept, itertools.cycle(self.sources)
         self._begun: dict[tuple[int, ...], FeatureSource] = {}  # by a pack's documents
-        self.computed = 0  # packs
+        self.computed = self.used = 0  # packs
 
     def expect(self, stream: PackStream, indices: Iterable[int]) -> None:
         """Lets the sources begin on those of these packs that will have to be computed."""
@@ -34,6 +34,7 @@ class Supply:
 
     def features(self, pack: Pack, comes_again: bool) -> Float[Tensor, "T F"]:
         """The next call may overwrite them."""
+        self.used += 1
         found = self._kept.get(pack) if self._kept else None
         if found is None:
             source = self._begun.get(tuple(pack.documents)) or next(self._turns)

@@ -22,6 +22,7 @@ _MOST_WRITTEN = 60e3  # tokens a second, beyond which the host cannot keep up
 _SAVING_SHARE = 0.02  # of a time limit
 EVALUATIONS = 10  # of a run by the clock, beside the first
 DRILL_STEPS, DRILL_USES = 850, 3  # that they usually take; of a batch, with other anchors
+REFRESH_EVERY = 6  # steps of a drilled drafter, of which the last has one more on drills before it
 PARTS = "start", "answers", "features", "training", "evaluation", "saving"
 
 

@@ -25,6 +25,7 @@ class Decisions(pydantic.BaseModel, frozen=True, defer_build=True, allow_inf_nan
     pack_seconds: pydantic.NonNegativeFloat = 0.0  # that it then took to write a pack
     epochs: float | None = None  # that the schedule follows, while chats are still being written
     grown_at: int | None = None  # the step at which more minutes last wrote more chats
+    is_drilled: bool = False  # the drills have caught on, so the steps have refreshers
     minutes: float | None = None  # that the schedule is for
     # Pairs of a step and its place in the schedule. The last has the steps and the schedule's end.
     schedule_knots: list[tuple[pydantic.NonNegativeInt, pydantic.NonNegativeFloat]] = []

@@ -163,6 +163,7 @@ class Estimator:
         plan, positions = run.plan, data.positions
         # The step computes every anchor's block, padding included.
         flops = pack_flops(plan, plan.tokens, np.resize(positions, plan.anchors + len(positions)))
+        flops *= 1 + run.config.train.drills / job.REFRESH_EVERY
         return estimate(
             split,
             self.machine.gpu,

@@ -196,12 +196,19 @@ class Target:
     def tap_document(
         self, taps: Sequence[int], tokens: Int[np.ndarray, " T"]
     ) -> Float[Tensor, "T F"]:
-        """One document by the model's own code. With images that is the whole model's.
+        """One document by the model's own code."""
+        if has_images(tokens):
+            return self.tap_with_images(taps, [tokens])[0]
+        return self.tap(taps, staged(tokens[None], self.device))[0]
 
-        A tap is then the next layer's input, as in engines: DeepStack adds to it between layers.
+    @torch.no_grad()
+    def tap_with_images(
+        self, taps: Sequence[int], documents: Sequence[Int[np.ndarray, " _"]]
+    ) -> Float[Tensor, "rows length F"]:
+        """Documents that each have some, through the whole model, padded on the right.
+
+        A tap is the next layer's input, as in engines: DeepStack adds to it between layers.
         """
-        if not has_images(tokens):
-            return self.tap(taps, staged(tokens[None], self.device))[0]
         assert self.info.vision
         states: list[Tensor] = []
 
@@ -210,13 +217,15 @@ class Target:
             if len(states) == len(taps):
                 raise _LastTap
 
-        inputs = self.info.vision.inputs([tokens], self.device, self.dtype)
+        longest = max(map(len, documents))
+        rows = [np.pad(tokens, (0, longest - len(tokens))) for tokens in documents]
+        inputs = self.info.vision.inputs(rows, self.device, self.dtype)
         with contextlib.ExitStack() as hooks, contextlib.suppress(_LastTap):
             for layer in set(taps) - {len(self.layers)}:
                 following = self.layers[layer + 1]
                 hooks.enter_context(following.register_forward_pre_hook(keep, with_kwargs=True))
             keep(None, self.model.base_model(**inputs, use_cache=False)[:1], {})
-        return torch.cat(states, dim=-1)[0]
+        return torch.cat(states, dim=-1)
 
     @contextlib.contextmanager
     def packing(self) -> Iterator[None]:

@@ -20,8 +20,9 @@ from dflash_jax.data.images.tokens import ImageShelf, Tokens, images_in, name_of
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import UserError, first_line
 
-_AHEAD = 32  # images whose pixels are made before they are needed
+_AHEAD = 32  # batches whose pixels are made before they are needed
 _TYPES = "token_type_ids", "mm_token_type_ids"  # which say of each token whether it is an image's
+_Names = tuple[tuple[int, ...], ...]  # of each row's images
 
 
 class _Expansion(NamedTuple):
@@ -41,7 +42,7 @@ class Vision:
         self.placeholder: str = str(self._processor.image_token)
         self.token: int = tokenizer.convert_tokens_to_ids(self.placeholder)
         self._expansions: dict[tuple[int, int], _Expansion] = {}
-        self._begun = collections.OrderedDict[tuple[int, ...], concurrent.futures.Future[Any]]()
+        self._begun = collections.OrderedDict[_Names, concurrent.futures.Future[Any]]()
 
     def __getstate__(self) -> dict[str, Any]:
         own = {k: v for k, v in vars(self).items() if k not in ("_processor", "_threads")}
@@ -98,10 +99,10 @@ class Vision:
             kept[rows[0] - before : rows[-1] + 1 + after], kept[rows[0]] = False, True
         return plain(tokens, self.token)[kept].tolist(), images
 
-    def begin(self, tokens: Tokens) -> None:
-        """Starts on the pixels of a prompt that is to come."""
-        if (names := _names(tokens)) and names not in self._begun:
-            self._begun[names] = self._threads.submit(self._pixels, [names])
+    def begin(self, rows: Sequence[Tokens]) -> None:
+        """Starts on the pixels for a later call of `inputs`."""
+        if all(names := _names(rows)) and names not in self._begun:
+            self._begun[names] = self._threads.submit(self._pixels, names)
         while len(self._begun) > _AHEAD:
             self._begun.popitem(last=False)[1].cancel()
 
@@ -109,8 +110,7 @@ class Vision:
         self, rows: Sequence[Tokens], device: torch.device, dtype: torch.dtype
     ) -> dict[str, Tensor]:
         """The whole model's arguments for rows of equal length, each of which has images."""
-        names = list(map(_names, rows))
-        begun = self._begun.pop(names[0], None) if len(rows) == 1 else None
+        begun = self._begun.pop(names := _names(rows), None)
         found, ids = dict(begun.result() if begun else self._pixels(names)), np.stack(rows)
         found.pop("attention_mask", None)
         found |= {key: torch.from_numpy(ids < 0).long() for key in found.keys() & _TYPES}
@@ -125,7 +125,7 @@ class Vision:
     def _threads(self) -> concurrent.futures.Executor:
         return concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8), "images")
 
-    def _pixels(self, names: Sequence[Sequence[int]]) -> Any:
+    def _pixels(self, names: _Names) -> Any:
         return self._processed([[decoded(self.shelf.get(name)) for name in row] for row in names])
 
     def _processed(self, images: list[list[PIL.Image.Image]]) -> Any:
@@ -154,8 +154,8 @@ def takes_images(config: Any) -> bool:
     return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
-def _names(tokens: Tokens) -> tuple[int, ...]:
-    return tuple(name for name, _ in images_in(tokens))
+def _names(rows: Sequence[Tokens]) -> _Names:
+    return tuple(tuple(name for name, _ in images_in(tokens)) for tokens in rows)
 
 
 @functools.lru_cache(maxsize=64)

@@ -66,8 +66,10 @@ def test_packed_documents_get_the_inputs_of_the_models_own_layers(models, kind, 
     target, encoder = loaded(models[kind], gpus)
     documents = [(np.array(x), np.ones(len(x), bool)) for x in prompts_of(encoder)]
     pack = make_pack(documents, 512)
-    found = choose_extractor(target, [0, 2, 4], 512, compiled=False).features(pack)
-    seen = {}
+    extractor, rows, seen = choose_extractor(target, [0, 2, 4], 512, compiled=False), [], {}
+    target.layers[0].input_layernorm.register_forward_hook(lambda _, x, y: rows.append(len(y)))
+    found = extractor.features(pack)
+    assert rows == [1, 3] and len({len(tokens) for tokens, _ in documents}) == 4
     for n in (1, 3):
         target.layers[n].input_layernorm.register_forward_hook(
             lambda _, x, y, n=n: seen.update({n: x[0]})

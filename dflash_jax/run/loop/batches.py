@@ -17,12 +17,22 @@ from dflash_jax.features.handoff import Stack
 from dflash_jax.features.kept import KeptFeatures
 from dflash_jax.features.sources import FeatureSource
 from dflash_jax.features.supply import Supply
+from dflash_jax.planning.job import DRILL_USES, REFRESH_EVERY
 from dflash_jax.planning.memory import steps_ahead
 from dflash_jax.settings.resolve import ResolvedRun
 from dflash_jax.target.load import DTYPES
 from dflash_jax.training import sharding
 from dflash_jax.training.sharding import SPLIT
 from dflash_jax.training.step import Batch
+
+_REFRESHER_WINDOW = 7  # batches, so that over fifty steps lie between the uses of one
+
+
+class Refreshers(NamedTuple):
+    """Drills between the steps, without which a drafter forgets part of what it learned in them."""
+
+    lesson: Lesson
+    extractors: Sequence[FeatureSource]
 
 
 class Delivery(NamedTuple):
@@ -32,6 +42,7 @@ class Delivery(NamedTuple):
     packs: list[Pack]
     stacks: list[Stack]
     number: int  # of its batch of packs
+    refresher: Batch | None = None
 
 
 class Batches:
@@ -48,10 +59,12 @@ class Batches:
         mesh: Mesh,
         run: ResolvedRun,
         first_step: int,
+        refreshers: Refreshers | None = None,
     ) -> None:
         self._run, self._stream, self._mesh = run, stream, mesh
         self.supply = Supply(sources, kept)
         self._next, self._uses = first_step, self._uses_from(first_step)
+        self._refreshers = self._refreshers_from(first_step, refreshers, sources)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "batches")
         self._queue: collections.deque[concurrent.futures.Future[Delivery]] = collections.deque()
         self.ahead = steps_ahead(len(sources), run.packs_per_step)
@@ -120,11 +133,36 @@ class Batches:
         for use in self._uses_from(first_step) if own else ():
             yield from (use.batch * run.packs_per_step + n for n in own)
 
+    def _refreshers_from(
+        self, first_step: int, given: Refreshers | None, sources: Sequence[FeatureSource]
+    ) -> Iterator[Delivery | None]:
+        """One for each step. A feature cache cannot supply them."""
+        if given is None:
+            yield from itertools.repeat(None)
+            return
+        supply = self.supply if given.extractors is sources else Supply(given.extractors[:1], None)
+        every = uses(DRILL_USES, _REFRESHER_WINDOW, lambda _: True)
+        left = itertools.islice(every, first_step // REFRESH_EVERY, None)
+        for step in itertools.count(first_step):
+            is_due = (step + 1) % REFRESH_EVERY == 0
+            yield self._deliver(step, given.lesson, next(left), supply) if is_due else None
+
     def _make(self, step: int) -> Delivery:
+        use = next(self._uses)
+        use = use._replace(is_last=use.is_last and bool(self._run.window))  # or epochs follow
+        own = self._deliver(step, self._stream, use, self.supply)
+        if refresher := next(self._refreshers):
+            return own._replace(refresher=refresher.batch, stacks=own.stacks + refresher.stacks)
+        return own
+
+    def _deliver(self, step: int, stream: Stream | Lesson, use: Use, supply: Supply) -> Delivery:
         run, plan, mesh = self._run, self._run.plan, self._mesh
-        use, count = next(self._uses), run.packs_per_step
-        packs = [self._stream[use.batch * count + n] for n in range(count)]
-        packs += [make_pack([], plan.tokens)] * (plan.packs - run.packs_per_step)
+        count = run.packs_per_step
+        packs = [stream[use.batch * count + n] for n in range(count)]
+        packs += [make_pack([], plan.tokens)] * (plan.packs - count)
+
+        def features_of(pack: Pack) -> Any:
+            return supply.features(pack, comes_again=not use.is_last) if pack.used else None
 
         each, stacks, features = plan.packs // mesh.size, [], []
         for n, device in enumerate(mesh.devices.flat):
@@ -133,7 +171,7 @@ class Batches:
                     (each, plan.tokens, plan.feature_width), DTYPES[run.target_dtype], device
                 )
                 own = packs[n * each : (n + 1) * each]
-                features.append(stack.fill(self._features(pack, use) for pack in own))
+                features.append(stack.fill(map(features_of, own)))
                 stacks.append(stack)
 
         def split(rows: Any) -> Any:
@@ -150,8 +188,3 @@ class Batches:
             ),
         )
         return Delivery(batch, packs, stacks, use.batch)
-
-    def _features(self, pack: Pack, use: Use) -> Any:
-        """An empty pack has none."""
-        comes_again = not (self._run.window and use.is_last)
-        return self.supply.features(pack, comes_again) if pack.used else None

@@ -85,9 +85,8 @@ class Trainer:
             if self._start.step < self._run.steps:
                 self._session.supervised(self._loop)
         if self._run.window:
-            used = (self._run.steps - self._start.step) * self._run.packs_per_step
-            computed = self._batches.supply.computed
-            log.info(f"features: {computed:,} packs were computed for {used:,} uses")
+            supply = self._batches.supply
+            log.info(f"features: {supply.computed:,} packs were computed for {supply.used:,} uses")
         return Trained(self._run, self._state.weights)
 
     def _evaluate_the_start(self) -> None:
@@ -191,7 +190,7 @@ class Trainer:
         delivery = self._batches.take()
         self._meter.waited += self._clock.now() - asked
         rate = self._run.learning_rate(step)
-        self._state, metrics = self._step(self._state, delivery.batch, rate)
+        self._state, metrics = self._step.take(self._state, delivery, rate)
         self._in_flight.append(_InFlight(step, metrics, delivery))
         self._finish(but=1)
 

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import statistics
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,8 @@ from dflash_jax.data.drills import Lesson, lessons
 from dflash_jax.data.packs import PackStream
 from dflash_jax.logs import log
 from dflash_jax.planning.job import DRILL_USES
-from dflash_jax.run.loop.batches import Batches
+from dflash_jax.run.job import Job
+from dflash_jax.run.loop.batches import Batches, Refreshers
 from dflash_jax.run.loop.programs import Step
 from dflash_jax.run.session import Session
 from dflash_jax.run.spare import memory_for_features, spare_on_gpus
@@ -43,20 +44,31 @@ class _Learned(NamedTuple):
 
 
 def drill(
+    job: Job,
     run: ResolvedRun,
     stream: PackStream,
     start: Start,
     features: Features,
     step: Step,
     session: Session,
-) -> Start:
+) -> tuple[Start, Refreshers | None]:
     """A drafter that stays stuck in a lesson is worse than a random one, and is thrown away."""
-    if not run.config.train.drills or start.record or start.warm_start:
-        return start
-    session.clock.begin("drilling the drafter in copying")
-    drilling, state = _Drilling(run, features, step, session, session.clock.left / 2), None
+    if not run.config.train.drills or start.warm_start:
+        return start, None
     most = min([run.max_length, *filter(None, run.plan.spec.windows)])
     every = lessons(stream, run.target.stop_tokens, most, run.config.train.seed)
+    is_drilled = job.decisions.is_drilled
+    if not start.record:
+        session.clock.begin("drilling the drafter in copying")
+        state = _drilled(_Drilling(run, features, step, session, session.clock.left / 2), every)
+        session.decisions.record(is_drilled=(is_drilled := state is not None))
+        start = Start(arrays=_without_moments(state)) if state else start
+    unseen = dataclasses.replace(every[-1], seed=every[-1].seed + 1)
+    return start, Refreshers(unseen, features.extractors) if is_drilled else None
+
+
+def _drilled(drilling: "_Drilling", every: list[Lesson]) -> State | None:
+    state = None
     for number, lesson in enumerate(every, 1):
         state, steps, match, has_caught_on, is_late = drilling.take(lesson, state)
         release_memory()
@@ -68,12 +80,15 @@ def drill(
             log.warning(
                 "drills: the drafter did not learn to copy, so it starts from random weights"
             )
-            return start
-    assert state
+            return None
+    return state
+
+
+def _without_moments(state: State) -> dict[str, Any]:
     arrays = state_to_host(state)
     for name in "count", "mu", "nu":
         arrays["optimizer"][name] = jax.tree.map(np.zeros_like, arrays["optimizer"][name])
-    return Start(arrays=arrays)
+    return arrays
 
 
 @dataclasses.dataclass(frozen=True)

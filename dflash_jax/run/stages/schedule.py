@@ -95,7 +95,7 @@ def _time_steps(
 
     while not has_timed_enough(ends[ahead:]):
         delivery = take()
-        state, metrics = step(state, delivery.batch, 0.0)
+        state, metrics = step.take(state, delivery, 0.0)
         jax.block_until_ready(previous and previous[0])
         previous = metrics, delivery
         ends.append(clock.now())
