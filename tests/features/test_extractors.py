@@ -141,6 +141,21 @@ def test_a_deep_target_in_bf16_passes_the_leak_check_in_a_cuda_graph(tmp_path, k
     assert_close(first(*ids).float().cpu(), whole(*ids)[:, :512].float().cpu(), 0.02)
 
 
+@pytest.mark.gpu
+def test_a_hybrid_in_fp8_compiles_and_is_then_as_close_to_bf16_as_eagerly(tmp_path):
+    """Its matrices have the gain of the 27B shape's."""
+    wide = {"num_hidden_layers": 8, "hidden_size": 512, "intermediate_size": 1536, "head_dim": 64}
+    wide |= {"layer_types": HYBRID["layer_types"] * 2, "initializer_range": 0.063}
+    target = load(save_target(tmp_path, "qwen3_5_text", **HYBRID | wide), [0], "bf16")
+    exact = one_by_one(target, pack()[0], (1, 7))
+    target.use_fp8()
+    eager, compiled = (
+        (choose_extractor(target, (0, 6), 300, x)(*pack()).cpu() - exact).norm()
+        for x in (False, True)
+    )
+    assert compiled < 1.1 * eager < 0.5 * exact.norm()
+
+
 def test_no_kernel_is_fetched_from_the_hub(tiny):
     assert not load(tiny / "model").model.use_kernels
 
