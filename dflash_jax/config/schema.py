@@ -229,7 +229,9 @@ class TrainConfig(_Section, frozen=True):
         True, "Size, block, step and decay suit the data and the time, with a window.", fixed=True
     )
     drills: Switch = _key(
-        False, "Teach a new drafter to copy first. Default: for dflash2, by the budget.", fixed=True
+        False,
+        "Teach a new drafter to copy first. Default: for dflash and dflash2, by the budget.",
+        fixed=True,
     )
     steps: Unset[Index] = _key(None, "Optimizer steps. Default: enough for the epochs.")
     epochs: Unset[Annotated[float, Number(above=0, most=1e6)]] = _key(

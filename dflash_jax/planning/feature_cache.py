@@ -10,7 +10,8 @@ from dflash_jax.training.plan import StepPlan
 _WORKING = 4 * GIB  # left to evaluation and to CUDA's libraries
 _MARGIN = 1.25  # on the estimates of what a replica and a drafter take
 _FILLED = 0.85  # of the memory; the rest takes part-empty pages, and packs on their way in
-_MOST_REUSE = 6
+_SAFE_REUSE, _MOST_REUSE = 3, 6
+_LEAST_GAP = 30  # new packs between two uses of one, in a window that the memory decides
 _LEAST_KEPT = 0.25  # of an epoch; fewer gain too little for their memory
 LEAST_WINDOW = 64  # packs; in a smaller one a drafter would learn them by heart
 FEW_PACKS = 256  # compiling the target takes longer than it saves on so many
@@ -54,7 +55,9 @@ def plan_feature_cache(demand: FeatureDemand, capacity: int) -> FeaturePlan:
     window = demand.window or min(capacity * demand.hosts, epoch)
     overflows = epoch > (demand.window or capacity) and not demand.on_disk
     has_window = capacity and (demand.window or window >= LEAST_WINDOW)
-    reuse = demand.reuse or (reuse_for(demand.epochs) if overflows and has_window else 1.0)
+    reuse = demand.reuse or 1.0
+    if overflows and has_window and not demand.reuse:
+        reuse = reuse_for(demand.epochs, None if demand.window else window)
     if demand.on_disk:
         return FeaturePlan(window * (reuse > 1), epoch, 0.0, reuse)
     if reuse > 1:
@@ -71,11 +74,15 @@ def plan_feature_cache(demand: FeatureDemand, capacity: int) -> FeaturePlan:
     return FeaturePlan(kept, kept + (live and live * packs / demand.hosts), live)
 
 
-def reuse_for(epochs: float) -> float:
-    """The uses of a pack in each of the fewest passes that make so many epochs."""
+def reuse_for(epochs: float, window: int | None) -> float:
+    """The uses of a pack in each of the fewest passes that make so many epochs.
+
+    `window` is None if the user has chosen it.
+    """
+    most = min(max(1 + window // _LEAST_GAP, _SAFE_REUSE), _MOST_REUSE) if window else _MOST_REUSE
     if math.isinf(epochs):
-        return _MOST_REUSE
-    return max(epochs / max(math.ceil(epochs / _MOST_REUSE), 1), 1.0)
+        return most
+    return max(epochs / max(math.ceil(epochs / most), 1), 1.0)
 
 
 def packs_within(memory: float, plan: StepPlan, item_bytes: int) -> int:

@@ -47,9 +47,9 @@ def budget_settings(given: Settings, info: TargetInfo, tokens: float) -> Setting
 
 
 def drill_settings(given: Settings, tokens: float, estimator: Estimator) -> Settings:
-    """They have been measured with DFlash 2 and Muon. Much data should teach copying by itself."""
+    """They have been measured with two kinds. Much data should teach copying by itself."""
     config, train = estimator.config, estimator.config.train
-    is_tried = (config.drafter.kind, config.optim.name) == ("dflash2", "muon")
+    is_tried = config.drafter.kind in (None, "dflash", "dflash2") and config.optim.name == "muon"
     is_long = train.steps is None or train.steps >= DRILL_STEPS
     suits = is_tried and is_long and _DRILLED[0] <= tokens < _DRILLED[1]
     if "train.drills" in given or not (suits and estimator.machine.gpu.capability):

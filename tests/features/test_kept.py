@@ -129,6 +129,7 @@ def test_data_that_overflows_the_memory_gets_a_window_and_resumes_with_less_as_t
         )
 
     monkeypatch.setattr("dflash_jax.planning.feature_cache.LEAST_WINDOW", 4)
+    monkeypatch.setattr("dflash_jax.planning.feature_cache._LEAST_GAP", 1)
     with_room_for(8)
     settings = SIX_EPOCHS | {"train.save_every": 10, "train.keep_checkpoints": 9}
     assert "in a window of 8 packs" in train(tiny, tmp_path, settings).stdout

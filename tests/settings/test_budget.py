@@ -65,7 +65,9 @@ def test_the_time_or_the_data_decides_and_keys_and_the_paper_stand(tmp_path):
         ("best", 1e7, {"train.minutes": 1}, False),
         ("best", 1e5, {}, False),
         ("best", 1e9, {}, False),
-        (None, 1e7, {}, False),
+        (None, 1e7, {}, True),
+        (None, 1e7, {"drafter.kind": "dspark"}, False),
+        ("paper", 1e7, {}, False),
     ],
 )
 def test_drills_are_chosen_and_planned_for_where_they_are_a_small_part_of_the_run(

@@ -64,10 +64,12 @@ class Batches:
         self._run, self._stream, self._mesh = run, stream, mesh
         self.supply = Supply(sources, kept)
         self._next, self._uses = first_step, self._uses_from(first_step)
-        self._refreshers = self._refreshers_from(first_step, refreshers, sources)
+        self._refreshers = self._refreshers_from(first_step, refreshers, sources, kept)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "batches")
         self._queue: collections.deque[concurrent.futures.Future[Delivery]] = collections.deque()
         self.ahead = steps_ahead(len(sources), run.packs_per_step)
+        if refreshers:  # an eager target takes as long to launch one as several small steps
+            self.ahead = max(self.ahead, REFRESH_EVERY // run.packs_per_step)
         self.entered = 0  # the batches that the steps taken so far have reached
         if isinstance(stream, PackStream):
             self.supply.expect(stream, self._own_packs(first_step))
@@ -134,13 +136,18 @@ class Batches:
             yield from (use.batch * run.packs_per_step + n for n in own)
 
     def _refreshers_from(
-        self, first_step: int, given: Refreshers | None, sources: Sequence[FeatureSource]
+        self,
+        first_step: int,
+        given: Refreshers | None,
+        sources: Sequence[FeatureSource],
+        kept: KeptFeatures | None,
     ) -> Iterator[Delivery | None]:
         """One for each step. A feature cache cannot supply them."""
         if given is None:
             yield from itertools.repeat(None)
             return
-        supply = self.supply if given.extractors is sources else Supply(given.extractors[:1], None)
+        shared = given.extractors is sources
+        supply = Supply(self.supply.sources if shared else given.extractors[:1], kept)
         every = uses(DRILL_USES, _REFRESHER_WINDOW, lambda _: True)
         left = itertools.islice(every, first_step // REFRESH_EVERY, None)
         for step in itertools.count(first_step):

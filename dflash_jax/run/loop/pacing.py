@@ -140,7 +140,8 @@ class Pacer:
         run, (step, _, entry, entered) = self._undecided, self._timings
         batches = math.ceil(run.packs_per_epoch / run.packs_per_step)
         steps = min((seconds - max(batches - entered, 0) * entry) / step, run.steps)
-        return round(reuse_for(steps / batches), 3)
+        window = None if run.config.data.reuse_window else run.window
+        return round(reuse_for(steps / batches, window), 3)
 
     def _steps_within(self, seconds: float, done: int, entered: int) -> float:
         step, _, entry, _ = self._timings

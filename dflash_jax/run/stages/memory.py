@@ -40,9 +40,8 @@ def divide_memory(
     demand = run.feature_demand(steps, cluster.processes, is_decoded=bool(capture))
     if written.paused:
         window = asked.reuse_window or max(min(data.corpus.stream.per_epoch, capacity), 1)
-        demand = demand._replace(
-            window=window, reuse=asked.reuse or reuse_for(run.epochs or demand.epochs)
-        )
+        usual = reuse_for(run.epochs or demand.epochs, None if asked.reuse_window else window)
+        demand = demand._replace(window=window, reuse=asked.reuse or usual)
     planned = plan_feature_cache(demand, int(cluster.from_leader(capacity)))
     if written.paused or planned.reuse > 1:
         reuse = asked.reuse or (None if run.steps_undecided else planned.reuse)
