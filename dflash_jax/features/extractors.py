@@ -24,7 +24,7 @@ from dflash_jax.target.packing.delta import uses_fla
 Ids = Int[np.ndarray, " T"]
 _Document = tuple[Ids, slice]  # its tokens, and its place in a pack
 
-_PACKS_AHEAD = 3  # whose images are being decoded
+_PACKS_AHEAD = 8  # whose images are being decoded
 
 
 class Extractor(FeatureSource):
