@@ -60,11 +60,10 @@ def test_the_end_leaves_room_for_evaluations_that_have_grown():
     assert found.now == pytest.approx(LIMIT, rel=0.05)
 
 
-@pytest.mark.parametrize("guessed", [0.6, 1.0, 1.5])
-def test_batches_that_cost_time_to_enter_a_window_end_with_the_steps_and_on_time(guessed):
+def through_a_window(guessed, settings):
     """A step takes 0.25 s, and 400 batches 0.5 s each to be written. The first 100 are."""
     now, timings = 30.0, Timings(0.25, 0.0, 0.5 * guessed, entered=100)
-    run = with_stored_schedule(resolved("135m", {"train.minutes": 10}), Decisions())
+    run = with_stored_schedule(resolved("135m", {"train.minutes": 10} | settings), Decisions())
     run = dataclasses.replace(run, packs_per_step=1, packs_per_epoch=400, window=100, reuse=None)
     pacer = Pacer(run, Clock(lambda: now, 0.0, LIMIT / 60, {}, resumed=False), Cluster())
     run, entered = pacer.decide(0, timings), 100
@@ -72,8 +71,21 @@ def test_batches_that_cost_time_to_enter_a_window_end_with_the_steps_and_on_time
         now, entered = now + 0.25 + 0.5 * (use.batch == entered), max(entered, use.batch + 1)
         if done >= (run := pacer.review(run, done, entered, 0.0)).steps:
             break
-    assert now + closing_seconds(run.plan) == pytest.approx(LIMIT, rel=0.05)
+    return now + closing_seconds(run.plan), entered, run.reuse
+
+
+@pytest.mark.parametrize("guessed", [0.6, 1.0, 1.5])
+def test_batches_that_cost_time_to_enter_a_window_end_with_the_steps_and_on_time(guessed):
+    end, entered, _ = through_a_window(guessed, {"data.reuse_window": 100})
+    assert end == pytest.approx(LIMIT, rel=0.05)
     assert entered == pytest.approx(400, rel=0.01 if guessed == 1 else 0.2)
+
+
+def test_a_small_window_that_the_memory_decides_is_reused_less_and_ends_on_time():
+    *_, chosen = through_a_window(1.0, {"data.reuse_window": 100})
+    end, entered, reuse = through_a_window(1.0, {})
+    assert reuse <= 4 < chosen and entered > 400
+    assert end == pytest.approx(LIMIT, rel=0.05)
 
 
 def test_steps_beside_the_minutes_are_the_most_even_if_the_pace_quickens():
