@@ -11,7 +11,6 @@ import jax
 
 from dflash_jax.config.sampler import Sampler
 from dflash_jax.data.encoder import Encoder
-from dflash_jax.data.packs import Pack
 from dflash_jax.decoding import Sampling
 from dflash_jax.errors import UserError
 from dflash_jax.evaluation.acceptance import Acceptance
@@ -24,9 +23,9 @@ from dflash_jax.evaluation.replay import Replay
 from dflash_jax.evaluation.summary import AtServing, AtTokens, Group, Length, Summary
 from dflash_jax.features.any_target import AnyTarget, eager_source
 from dflash_jax.features.handoff import to_jax
-from dflash_jax.features.sources import FeatureSource
+from dflash_jax.features.sources import WatchedFeatures
 from dflash_jax.formats.engine import Stored
-from dflash_jax.frontend import Advance, progress
+from dflash_jax.frontend import progress
 from dflash_jax.kernels.backends import Chip, choose_kernels
 from dflash_jax.logs import log
 
@@ -185,15 +184,5 @@ def measure(
         budgets=budgets,
     )
     with progress("Replaying", len(packs)) as advance:
-        counted = _Counted(source, advance)
+        counted = WatchedFeatures(source, lambda: advance(1))
         return [evaluator.measure(weights, matrices, x, counted, by_tokens=True) for x in replays]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Counted(FeatureSource):
-    source: FeatureSource
-    advance: Advance
-
-    def features(self, pack: Pack) -> Any:
-        self.advance(1)
-        return self.source.features(pack)

@@ -1,6 +1,6 @@
 """What the trainer and the evaluator know of where features come from."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from jaxtyping import Float
@@ -37,3 +37,12 @@ class HeldFeatures(FeatureSource):
 
     def features(self, pack: Pack) -> Float[Tensor, "T F"]:
         return self._kept[tuple(pack.documents)]
+
+
+class WatchedFeatures(FeatureSource):
+    def __init__(self, source: FeatureSource, before_a_pack: Callable[[], None]) -> None:
+        self._source, self._before_a_pack = source, before_a_pack
+
+    def features(self, pack: Pack) -> Float[Tensor, "T F"]:
+        self._before_a_pack()
+        return self._source.features(pack)

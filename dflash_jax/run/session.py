@@ -32,7 +32,7 @@ class Session:
     stop: threading.Event  # set once the run has been asked to end
 
     def supervised(self, work: Callable[[], T]) -> T:
-        """Runs `work` so that an interrupt sets `stop`, and is raised only once it has ended."""
+        """Runs `work` so that an interrupt sets `stop`, and is raised only once it gives up."""
         with frontend.current().catching_termination():
             return self.watchdog.supervise(work, self.stop)
 

@@ -60,8 +60,8 @@ class Watchdog:
         """Run `loop` on a thread of its own, and wait for it.
 
         That leaves this thread free to raise `Stalled`, and keeps an interrupt from landing inside
-        a step. The first interrupt sets `stop`, and is raised once the loop has ended. A second
-        one is raised at once.
+        a step. The first interrupt sets `stop`, and is raised once the loop gives up; a loop that
+        runs to its end returns as usual. A second one is raised at once.
         """
         ended: concurrent.futures.Future[T] = concurrent.futures.Future()
 

@@ -10,6 +10,7 @@ from wandb.proto import wandb_internal_pb2
 from dflash_jax.formats import checkpoints
 from dflash_jax.run.folder import RunFolder
 from dflash_jax.run.loop.trainer import Trainer
+from dflash_jax.run.stages import conclusion
 from tests import command_line, tiny_models
 from tests.command_line import arguments, metrics, refusal, saved, snapshot, train
 from tests.forked import Forked, limit_files_to
@@ -65,6 +66,27 @@ def test_a_signal_saves_and_the_rest_is_exact(tiny, tmp_path, monkeypatch, whole
     assert_equal(saved(moved, 10), saved(whole, 10))
     for key in ("loss", "lr", "eval_accept_length"):
         assert metrics(moved, key) == metrics(whole, key)
+
+
+def test_a_signal_ends_the_last_measurement_and_the_same_command_makes_it(
+    tiny, tmp_path, monkeypatch, whole
+):
+    def estimate(run):
+        notes = json.loads((run / "export" / "config.json").read_text())["dflash_jax"]
+        return notes.get("gain")
+
+    def interrupted(*arguments, usual=conclusion._estimate_gains):
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert arguments[-1].stop.wait(20)
+        return usual(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(conclusion, "_estimate_gains", interrupted)
+        stopped = command_line.invoke("train", *arguments(tiny, tmp_path, TEN))
+    assert stopped.exit_code == 128 + signal.SIGTERM and estimate(tmp_path) is None
+    assert_equal(saved(tmp_path, 10), saved(whole, 10))
+    train(tiny, tmp_path, TEN)
+    assert estimate(tmp_path) == estimate(whole) is not None
 
 
 def wandb_history(path):

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from dflash_jax.errors import Terminated
+from dflash_jax.features.sources import WatchedFeatures
 from dflash_jax.formats.engine import read_export
 from dflash_jax.formats.gain import Gain
 from dflash_jax.logs import log
@@ -11,7 +13,7 @@ from dflash_jax.run.clock import SAVING
 from dflash_jax.run.folder import RunFolder
 from dflash_jax.run.job import Job
 from dflash_jax.run.loop.trainer import Trained
-from dflash_jax.run.loop.validation import Validation
+from dflash_jax.run.loop.validation import HeldOut, Validation
 from dflash_jax.run.metrics import read_metrics
 from dflash_jax.run.outlook import outlook
 from dflash_jax.run.outputs import Outputs
@@ -95,12 +97,22 @@ def _estimate_gains(
         checkpointer.wait()
         exported = read_export(session.folder.export).weights
         weights = {key: exported[key].astype(run.plan.dtype) for key in weights}  # type: ignore[misc]
-    return [
-        dataclasses.replace(engine, context=each.context, sampler=each.replay.sampler).gain(
-            name, validation.by_tokens(weights, each)
+
+    def heed_a_signal() -> None:
+        """One of several processes cannot stop by itself."""
+        session.watchdog.beat()
+        if session.stop.is_set() and session.cluster.processes == 1:
+            log.info("stopped after the last step; the same command estimates the speed-up")
+            raise Terminated
+
+    def gain(held_out: HeldOut) -> Gain:
+        watched = held_out._replace(features=WatchedFeatures(held_out.features, heed_a_signal))
+        serving = dataclasses.replace(
+            engine, context=held_out.context, sampler=held_out.replay.sampler
         )
-        for each in filter(None, (validation.held_out, validation.held_out.sampled))
-    ]
+        return serving.gain(name, validation.by_tokens(weights, watched))
+
+    return [gain(each) for each in (validation.held_out, validation.held_out.sampled) if each]
 
 
 def _warn_of_no_progress(best: Best, folder: RunFolder) -> None:
