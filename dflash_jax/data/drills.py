@@ -71,7 +71,8 @@ def lessons(stream: PackStream, stops: Collection[int], most: int, seed: int) ->
         return _joined(text, starts, dice.integers(*_SCRAP, size=length))[:length]
 
     longest = max(min(most, stream.size, _LONGEST) // 3 - 1, 1)
-    shared = int(packs[0].tokens[0]), stream.size, seed
+    chat, _ = packs[0].whole_documents()[0]
+    shared = int(chat[chat >= 0][0]), stream.size, seed  # the others are an image's rows
     return [
         Lesson(common_tokens, (min(10, longest), min(40, longest)), *shared),
         Lesson(scraps, (min(32, longest), longest), *shared),

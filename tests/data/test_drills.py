@@ -57,6 +57,18 @@ def test_the_first_lesson_is_the_easier_and_neither_can_be_guessed():
         assert np.mean(np.diff(passage) == 1) < 0.65  # as the chats themselves go on
 
 
+@pytest.mark.parametrize("start", [[OPENING, -7], [-7, OPENING]])
+def test_drills_open_as_a_chat_does_even_if_its_lead_ends_inside_an_image(start):
+    class Pictured(Chats):
+        def __getitem__(self, index):
+            tokens = np.array([*start, *[-7] * 1200, PROMPT, *range(10, 60), STOP])
+            return make_pack([(tokens, tokens >= 10)], self.size, reach=64)
+
+    assert Pictured(512)[0].tokens[0] < 0
+    for lesson in lessons(Pictured(512), {STOP}, 512, seed=0):
+        assert {tokens[0] for tokens, _ in documents(lesson[0])} == {OPENING}
+
+
 def test_a_pack_depends_on_the_seed_and_its_index_alone():
     a, b, c = (lessons(Chats(512), {STOP}, 512, seed)[1] for seed in (0, 0, 1))
     assert (a[5].tokens == b[5].tokens).all()

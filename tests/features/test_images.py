@@ -18,7 +18,7 @@ from dflash_jax.features.choice import choose_extractor
 from dflash_jax.target.info import target_of
 from dflash_jax.target.load import Target
 from tests import mock_vllm
-from tests.command_line import PAPER, arguments, invoke, metrics, refusal, train
+from tests.command_line import PAPER, arguments, invoke, metrics, refusal, saved, train
 from tests.decoding.test_decoding import answered, devices
 from tests.mock_engines import Engine
 from tests.mock_server import written
@@ -170,6 +170,17 @@ def test_an_image_that_has_changed_is_other_data_and_a_text_drafter_adapts(tiny,
         "train", *arguments(tiny, tmp_path / "blind", chats | {"target.model": tiny / "model"})
     )
     assert "8 not_text" in blind.stderr
+
+
+def test_drills_and_refreshers_go_with_images_behind_a_lead(
+    tiny, asked, tmp_path, catches_on, monkeypatch
+):
+    monkeypatch.setattr("dflash_jax.data.packs._LEAST_LEAD", 2)
+    rows = [chat(f"<image>{n}?", "abcabc") | {"image": f"{n}.png"} for n in range(8)]
+    chats = {"data.path": write_rows(tmp_path / "chats.jsonl", rows), "drafter.window": 18}
+    output = train(tiny, tmp_path / "run", asked | chats | {"train.drills": True, "train.steps": 7})
+    assert output.stdout.count("drills: lesson") == 2
+    assert saved(tmp_path / "run", 7)["optimizer"]["count"] == 7 + 1
 
 
 def test_a_chat_is_never_cut_inside_an_image(models):
