@@ -182,13 +182,13 @@ def test_an_interrupt_saves_and_is_raised(tiny, tmp_path, rows, by_command, monk
     assert_same_run(dflash_jax.train_drafter(out=tmp_path), by_command)
 
 
-def test_a_stall_is_raised_and_the_process_lives(tiny, tmp_path, rows, monkeypatch):
-    released = threading.Event()
+@pytest.mark.parametrize("first", [{}, {"train.drills": True}, {"train.minutes": 10}])
+def test_a_stall_is_raised_and_the_process_lives(tiny, tmp_path, rows, monkeypatch, first):
+    """The first steps are the run's own, drills, or those that are timed."""
+    released, settings = threading.Event(), SMALL | first | {"train.stall_seconds": 1}
     monkeypatch.setattr(Batches, "_make", lambda *_: released.wait(60))
     with pytest.raises(Stalled, match="no step finished for 1 s"):
-        dflash_jax.train_drafter(
-            tiny / "model", rows, tmp_path, None, SMALL | {"train.stall_seconds": 1}
-        )
+        dflash_jax.train_drafter(tiny / "model", rows, tmp_path, None, settings)
     released.set()
     assert "stacks of all threads" in (tmp_path / "train.log").read_text()
 

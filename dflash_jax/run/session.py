@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from dflash_jax import frontend
+from dflash_jax.errors import Terminated
 from dflash_jax.run.clock import WRITING, Clock
 from dflash_jax.run.decisions import DecisionLog
 from dflash_jax.run.folder import RunFolder
@@ -35,6 +36,23 @@ class Session:
         """Runs `work` so that an interrupt sets `stop`, and is raised only once it gives up."""
         with frontend.current().catching_termination():
             return self.watchdog.supervise(work, self.stop)
+
+    def watched(self, work: Callable[[], T], stall_seconds: float) -> T:
+        """Runs steps that come before the run's own. `work` calls `after_a_step`."""
+        self.watchdog.expect_beats(stall_seconds)
+        try:
+            result = self.watchdog.supervise(work, self.stop)
+        finally:
+            self.watchdog.expect_beats(0)
+        if self.stop.is_set():  # after the last step
+            raise KeyboardInterrupt
+        return result
+
+    def after_a_step(self) -> None:
+        """There is nothing to save yet, so an interrupt ends the work at once."""
+        self.watchdog.beat()
+        if self.stop.is_set():
+            raise Terminated
 
 
 @contextlib.contextmanager

@@ -53,8 +53,6 @@ class Watchdog:
         finally:
             stop.set()
             thread.join()
-            if self._limit:
-                frontend.current().set_deadline(None, self._file)
 
     def supervise(self, loop: Callable[[], T], stop: threading.Event) -> T:
         """Run `loop` on a thread of its own, and wait for it.
@@ -93,14 +91,18 @@ class Watchdog:
         return ended.result()
 
     def _watch(self, stop: threading.Event) -> None:
+        limit = None
         while not (stop.wait(1) or self._stalled.done()):
-            if limit := self._limit:
+            before, limit = limit, self._limit
+            if limit or before:
                 # Fires only if this thread stops too, as when a stuck call holds the GIL.
-                frontend.current().set_deadline(limit + 30, self._file)
-                if time.monotonic() - self._beat > limit:
-                    self._end(f"no step finished for {limit:g} s (train.stall_seconds)")
+                frontend.current().set_deadline(limit and limit + 30, self._file)
+            if limit and time.monotonic() - self._beat > limit:
+                self._end(f"no step finished for {limit:g} s (train.stall_seconds)")
             if self._cluster.processes > 1:
                 self._check_peers()
+        if limit:
+            frontend.current().set_deadline(None, self._file)
 
     def _check_peers(self) -> None:
         now = time.monotonic()

@@ -1,11 +1,15 @@
 """The stage in which a new drafter learns to copy."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 
 from dflash_jax.features.supply import Supply
+from dflash_jax.run.session import Session
 from dflash_jax.run.stages import drills
-from tests.command_line import saved, train
+from tests.command_line import arguments, invoke, saved, train
 from tests.numeric import assert_equal
 
 DRILLED = {"train.drills": True, "train.steps": 14, "train.save_every": 7}
@@ -42,6 +46,19 @@ def test_refreshers_leave_the_run_its_own_packs_and_give_up_their_features(
     train(tiny, tmp_path / "drilled", settings)
     assert [x for x in asked[-140:] if x[0][0] >= 0] == plain
     assert [again for pack, again in asked[-140:] if pack == (-1,)] == [True, True, False]
+
+
+def test_ctrl_c_ends_the_drills_after_their_step(tiny, tmp_path, monkeypatch):
+    def after_a_step(session, own=Session.after_a_step):
+        steps.append(os.kill(os.getpid(), signal.SIGINT))
+        assert session.stop.wait(20)
+        own(session)
+
+    steps, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(Session, "after_a_step", after_a_step)
+    stopped = invoke("train", *arguments(tiny, tmp_path, DRILLED))
+    signal.signal(signal.SIGINT, before)
+    assert stopped.exit_code == 128 + signal.SIGINT and len(steps) == 1
 
 
 def test_a_drafter_that_does_not_catch_on_is_thrown_away(tiny, tmp_path, monkeypatch):

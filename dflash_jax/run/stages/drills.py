@@ -60,7 +60,8 @@ def drill(
     is_drilled = job.decisions.is_drilled
     if not start.record:
         session.clock.begin("drilling the drafter in copying")
-        state = _drilled(_Drilling(run, features, step, session, session.clock.left / 2), every)
+        drilling = _Drilling(run, features, step, session, session.clock.left / 2)
+        state = session.watched(lambda: _drilled(drilling, every), run.config.train.stall_seconds)
         session.decisions.record(is_drilled=(is_drilled := state is not None))
         start = Start(arrays=_without_moments(state)) if state else start
     unseen = dataclasses.replace(every[-1], seed=every[-1].seed + 1)
@@ -123,6 +124,7 @@ class _Drilling:
             if previous:
                 matches.append(float(sharding.to_host(previous[0].accept)))
             previous = metrics, delivery
+            self.session.after_a_step()
             if done % _REVIEW_EVERY == 0:
                 caught_on = caught_on or done * (statistics.mean(matches) >= enough)
                 is_late = self.session.cluster.any(self.session.clock.left < self.reserve)

@@ -39,7 +39,8 @@ def decide_steps(
     session.cluster.barrier()
     if run.steps_undecided:
         session.clock.begin("timing a step")
-        timings = _timings(run, stream, start, programs, batches_of, session)
+        timing = functools.partial(_timings, run, stream, start, programs, batches_of, session)
+        timings = session.watched(timing, run.config.train.stall_seconds)
         pacer = Pacer(run, session.clock, session.cluster)
         run = pacer.decide(start.step, timings)
     elif run.epochs and isinstance(stream, GrowingStream):
@@ -99,6 +100,7 @@ def _time_steps(
         jax.block_until_ready(previous and previous[0])
         previous = metrics, delivery
         ends.append(clock.now())
+        session.after_a_step()
     return jax.block_until_ready(state), float(np.diff(ends[ahead:]).mean())
 
 
