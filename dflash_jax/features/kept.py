@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from dflash_jax.data.packs import Pack
+from dflash_jax.target.gpus import pin_in_parallel
 
 HOST = -1  # in place of a GPU's number
 _PAGE = 32  # tokens
@@ -35,6 +36,8 @@ class KeptFeatures:
     """
 
     def __init__(self, width: int, dtype: torch.dtype, spare: dict[int, int]) -> None:
+        if spare.keys() - {HOST}:
+            pin_in_parallel()
         self._width, self._dtype, self.spare = width, dtype, spare
         self._page_bytes, self._pages = _PAGE * width * dtype.itemsize, 0
         self._free: dict[torch.device, list[Tensor]] = {}

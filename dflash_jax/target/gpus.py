@@ -1,5 +1,7 @@
 """The GPUs as torch sees them."""
 
+import os
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,3 +28,14 @@ def staged(values: np.ndarray, device: torch.device, dtype: torch.dtype = torch.
     """Queues a copy to the device. From pinned memory the host need not wait for other work."""
     tensor = torch.tensor(np.ascontiguousarray(values), dtype=dtype)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def pin_in_parallel() -> None:
+    """Several threads then touch new pinned memory's pages, outside the driver's lock.
+
+    That is three times as fast, and the GPU's queues go on meanwhile. It would reset a user's own
+    settings of torch's allocator, so those stand.
+    """
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        settings = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
+        torch._C._accelerator_setAllocatorSettings(settings)
