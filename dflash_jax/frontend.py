@@ -19,16 +19,20 @@ _PROGRESS_INTERVAL = 10.0  # seconds between progress lines
 class Frontend:
     @contextlib.contextmanager
     def progress(self, task: str, total: float, done: float, logged: bool) -> Iterator[Advance]:
-        began = reported = time.monotonic()
-        before = done
+        reported = time.monotonic()
+        first: tuple[float, float] | None = None  # the first line's time and amount
 
         def advance(amount: float) -> None:
-            nonlocal done, reported
+            nonlocal done, reported, first
             done += amount
             if logged and time.monotonic() - reported > _PROGRESS_INTERVAL:
                 reported = time.monotonic()
-                left = (reported - began) * max(total - done, 0) / max(done - before, 1)
-                log.info("%s: %.0f%%, %s left", task, 100 * done / max(total, 1), duration(left))
+                began, before = first = first or (reported, done)  # the start is no guide
+                line = f"{task}: {done / max(total, 1):.0%}"
+                if done > before:
+                    left = (reported - began) * max(total - done, 0) / (done - before)
+                    line += f", {duration(left)} left"
+                log.info("%s", line)
 
         yield advance
 

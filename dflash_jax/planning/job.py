@@ -19,8 +19,8 @@ TOKENIZING = 5e5  # tokens a second
 PROMPT_TOKENS, ANSWER_TOKENS = 128, 544  # of a chat that is yet to be written
 _CONTEXT = 470  # of such a chat, averaged over its decoding steps
 _MOST_WRITTEN = 60e3  # tokens a second, beyond which the host cannot keep up
-_SAVING_SHARE = 0.02  # of a time limit
-EVALUATIONS = 10  # of a run by the clock, beside the first
+_SAVING_SHARE, _EVALUATING_SHARE = 0.02, 0.1  # of a time limit; of the time to train in
+EVALUATIONS = 10  # the most of a run by the clock, beside the first
 DRILL_STEPS, DRILL_USES = 850, 3  # that they usually take; of a batch, with other anchors
 REFRESH_EVERY = 6  # steps of a drilled drafter, of which the last has one more on drills before it
 PARTS = "start", "answers", "features", "training", "evaluation", "saving"
@@ -90,8 +90,13 @@ def pause_seconds(plan: StepPlan) -> float:
     return checkpoint_bytes(plan) / _COPYING
 
 
+def evaluations_within(each: float, seconds: float) -> int:
+    """The number of evaluations in a run by the clock. Long prompts make `each` take long."""
+    return next((n for n in (EVALUATIONS, 5) if n * each <= _EVALUATING_SHARE * seconds), 2)
+
+
 def checkpoints_within(plan: StepPlan, seconds: float) -> int:
-    """The number of checkpoints in a run by the clock. Each follows an evaluation."""
+    """The number of checkpoints in a run by the clock."""
     affordable = _SAVING_SHARE * seconds / pause_seconds(plan)
     return next(n for n in (10, 5, 2, 1) if n <= affordable or n == 1)
 

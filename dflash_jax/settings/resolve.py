@@ -24,6 +24,7 @@ from dflash_jax.kernels.backends import choose_kernels
 from dflash_jax.kernels.loss.head import LogitTransform
 from dflash_jax.planning.arithmetic import optimizer_flops, pack_flops
 from dflash_jax.planning.feature_cache import FeatureDemand
+from dflash_jax.planning.job import EVALUATIONS
 from dflash_jax.settings.architecture import choose_mask_token, derive_spec, drafter_settings
 from dflash_jax.target.fp8 import lacking_fp8
 from dflash_jax.target.info import TargetInfo
@@ -55,6 +56,7 @@ class ResolvedRun:
     peak_rate: float
     # For a run by the clock: steps and their places in the schedule, joined by straight lines.
     schedule_knots: tuple[tuple[int, float], ...] = ()
+    evaluations: int = EVALUATIONS  # that divide such a schedule into equal parts
     steps_undecided: bool = False  # the clock is yet to lower `steps`
     window: int = 0  # packs that are in use at a time; 0 for plain epochs
     reuse: float | None = 1.0  # of each within the window; None until the clock has decided

@@ -7,7 +7,7 @@ import pytest
 
 from dflash_jax.data.echo import uses
 from dflash_jax.planning.job import EVALUATIONS, block_size_passes, closing_seconds
-from dflash_jax.run.clock import Clock
+from dflash_jax.run.clock import EVALUATING, TRAINING, Clock
 from dflash_jax.run.decisions import Decisions
 from dflash_jax.run.loop.pacing import Pacer, Timings, ends_a_part, with_stored_schedule
 from dflash_jax.runtime.cluster import Cluster
@@ -26,13 +26,18 @@ class Simulation:
         pacer, latest = Pacer(run, clock, Cluster()), evaluation(self.now)
         self.decided = run = pacer.decide(0, Timings(step(self.now), latest))
         self.evaluations = 0
+        clock.switch(EVALUATING)
+        self.now += latest
+        clock.switch(TRAINING)
         while len(self.rates) < run.steps:
             self.rates.append(run.learning_rate(len(self.rates)))
             self.now += step(self.now)
             run = pacer.review(run, len(self.rates), 0, latest)
-            if ends_a_part(run, len(self.rates), EVALUATIONS):
+            if ends_a_part(run, len(self.rates), run.evaluations):
+                clock.switch(EVALUATING)
                 latest = evaluation(self.now)
                 self.now, self.evaluations = self.now + latest, self.evaluations + 1
+                clock.switch(TRAINING)
         self.now += closing_seconds(run.plan) + block_size_passes(run.plan) * latest
         self.run = run
 
@@ -52,6 +57,18 @@ def test_any_change_of_pace_ends_on_time_without_a_jump_of_the_rate(seed):
     assert found.now == pytest.approx(LIMIT, rel=0.05) and found.evaluations == EVALUATIONS
     drops = -np.diff(found.rates[np.argmax(found.rates) + 1 :]) / max(found.rates)
     assert 0 <= drops.min() <= drops.max() < 0.02 and found.rates[-1] < 0.02 * max(found.rates)
+
+
+@pytest.mark.parametrize(("seconds", "count"), [(5.0, 10), (9.0, 5), (25.0, 2)])
+def test_slow_evaluations_are_fewer_and_are_not_taken_for_a_change_of_pace(seconds, count):
+    found = Simulation(lambda now: 0.25, lambda now: seconds)
+    assert found.run is found.decided and found.evaluations == count
+    assert found.now == pytest.approx(LIMIT, rel=0.01)
+
+
+def test_a_resumed_run_is_evaluated_at_the_same_steps():
+    stored = Decisions(minutes=10, schedule_knots=[(0, 0), (100, 100)], evaluations=2)
+    assert with_stored_schedule(resolved("135m", {"train.minutes": 10}), stored).evaluations == 2
 
 
 def test_the_end_leaves_room_for_evaluations_that_have_grown():

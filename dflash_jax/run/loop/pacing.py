@@ -18,13 +18,13 @@ from dflash_jax.errors import UserError
 from dflash_jax.logs import duration, log
 from dflash_jax.planning.feature_cache import reuse_for
 from dflash_jax.planning.job import (
-    EVALUATIONS,
     block_size_passes,
     checkpoints_within,
     closing_seconds,
+    evaluations_within,
     pause_seconds,
 )
-from dflash_jax.run.clock import Clock, spent_already
+from dflash_jax.run.clock import EVALUATING, Clock, spent_already
 from dflash_jax.run.decisions import Decisions
 from dflash_jax.runtime.cluster import Cluster
 from dflash_jax.settings.resolve import ResolvedRun
@@ -61,7 +61,7 @@ def with_stored_schedule(run: ResolvedRun, decisions: Decisions) -> ResolvedRun:
         return run
     most = _OPEN_END if train.is_open_ended else run.steps
     if knots and decisions.minutes == train.minutes and knots[-1][0] <= most:
-        return _with_knots(run, knots)
+        return _with_knots(dataclasses.replace(run, evaluations=decisions.evaluations), knots)
     return dataclasses.replace(run, steps=most, steps_undecided=True)
 
 
@@ -79,6 +79,7 @@ def ends_a_part(run: ResolvedRun, done: int, parts: int) -> bool:
 
 class _Mark(NamedTuple):
     time: float
+    evaluating: float  # seconds of that time, which would make the pace uneven
     done: int
     entered: int
 
@@ -92,7 +93,10 @@ class Pacer:
 
     def decide(self, done: int, timings: Timings) -> ResolvedRun:
         clock, plan = self._clock, self._undecided.plan
-        pauses = (EVALUATIONS + 1) * timings.evaluation
+        evaluations = evaluations_within(timings.evaluation, clock.left)
+        evaluations = int(self._cluster.from_leader(evaluations))
+        self._undecided = dataclasses.replace(self._undecided, evaluations=evaluations)
+        pauses = (evaluations + 1) * timings.evaluation
         pauses += checkpoints_within(plan, clock.limit) * pause_seconds(plan)
         seconds = clock.left - self._closing(timings.evaluation) - pauses
         self._timings = timings
@@ -110,7 +114,7 @@ class Pacer:
                 f"{math.ceil((clock.limit + 2 * lacking) / 60)}; what is written is kept."
             )
         steps = min(done + max(int(fitting), 0), self._undecided.steps)
-        self._marks.append(_Mark(clock.now(), done, timings.entered))
+        self._marks.append(self._mark(done, timings.entered))
         run = self._undecided
         log.info(
             f"clock: {steps - done:,} steps of {1e3 * timings.step:.0f} ms in the "
@@ -126,14 +130,15 @@ class Pacer:
         """`run` itself, unless its pace would miss the limit. So many batches have `entered`."""
         if done == run.steps:
             return run
-        mark = _Mark(
-            self._clock.now(), done, max(entered * bool(run.window), self._timings.entered)
-        )
+        mark = self._mark(done, max(entered * bool(run.window), self._timings.entered))
         steps = int(self._cluster.from_leader(self._fitting(run, mark, evaluation_seconds)))
         if steps == run.steps:
             return run
         log.info(f"clock: the pace has changed, so the schedule now ends at step {steps:,}")
         return _stretched(run, done, steps)
+
+    def _mark(self, done: int, entered: int) -> _Mark:
+        return _Mark(self._clock.now(), self._clock.spent().get(EVALUATING, 0), done, entered)
 
     def _reuse_within(self, seconds: float) -> float:
         """The reuse at which the data and the steps end together."""
@@ -154,18 +159,20 @@ class Pacer:
         if mark.time - self._marks[-1].time <= _REVIEW_EVERY * limit:
             return run.steps
         self._marks.append(mark)
-        seconds, steps, entered = np.subtract(mark, self._marks[0]).tolist()
+        seconds, evaluating, steps, entered = np.subtract(mark, self._marks[0]).tolist()
+        seconds -= evaluating
         # Only while no batch enters does the pace tell what a step takes by itself.
         step = min(seconds / steps, self._timings.step if entered else math.inf)
         known = max(_MEMORY * run.window / run.packs_per_step, 1)
         entry = (seconds - step * steps + known * self._timings.entry) / (entered + known)
         self._timings = self._timings._replace(step=step, entry=entry)
+        evaluations = run.evaluations - int(run.evaluations * run.progress(done))
         left = self._clock.left - self._closing(evaluation_seconds)
+        left -= evaluations * evaluation_seconds
         fitting = self._steps_within(left, done, mark.entered)
         pace = step + entry / (run.reuse or 1)
         if len(self._marks) <= 2 or abs(done + fitting - run.steps) * pace <= _TOLERANCE * limit:
             return run.steps
-        evaluations = EVALUATIONS - int(EVALUATIONS * run.progress(done))
         return min(done + max(int(fitting), evaluations), self._undecided.steps)
 
     def _closing(self, evaluation_seconds: float) -> float:

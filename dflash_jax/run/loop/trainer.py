@@ -16,7 +16,7 @@ from dflash_jax.drafter.weights import Weights
 from dflash_jax.errors import Terminated
 from dflash_jax.logs import log
 from dflash_jax.planning.gpus import peak_flops
-from dflash_jax.planning.job import EVALUATIONS, checkpoints_within
+from dflash_jax.planning.job import checkpoints_within
 from dflash_jax.run.checkpointer import Best
 from dflash_jax.run.clock import EVALUATING, SAVING, TRAINING
 from dflash_jax.run.loop.batches import Batches, Delivery
@@ -114,7 +114,7 @@ class Trainer:
                 done += 1
                 advance(1000 * (self._run.progress(done) - self._run.progress(done - 1)))
                 self._keep_pace(done)
-                if self._is_due(done, self._run.config.train.eval_every, EVALUATIONS):
+                if self._is_due(done, self._run.config.train.eval_every, self._run.evaluations):
                     with self._paused(EVALUATING):
                         self._evaluate(done)
                 if self._should_stop(done):

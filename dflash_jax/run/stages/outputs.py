@@ -84,7 +84,9 @@ def _store_settings(run: ResolvedRun, data: TrainingData, session: Session) -> N
         return
     if run.schedule_knots:
         knots, minutes = list(run.schedule_knots), run.config.train.minutes
-        session.decisions.record(schedule_knots=knots, minutes=minutes, epochs=run.epochs)
+        session.decisions.record(
+            schedule_knots=knots, minutes=minutes, epochs=run.epochs, evaluations=run.evaluations
+        )
     write_stored(session.folder.config, run.stored_config(), len(data.corpus.held_out))
 
 
