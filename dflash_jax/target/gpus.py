@@ -31,10 +31,9 @@ def staged(values: np.ndarray, device: torch.device, dtype: torch.dtype = torch.
 
 
 def pin_in_parallel() -> None:
-    """Several threads then touch new pinned memory's pages, outside the driver's lock.
+    """Makes pinning new memory three times as fast, so that it keeps up with the decoder.
 
-    That is three times as fast, and the GPU's queues go on meanwhile. It would reset a user's own
-    settings of torch's allocator, so those stand.
+    That would reset a user's own settings of torch's allocator, so those stand.
     """
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         settings = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
