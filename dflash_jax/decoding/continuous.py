@@ -8,6 +8,7 @@ decision depends on timing, so the same requests give the same batches.
 import collections
 import dataclasses
 import functools
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -30,7 +31,8 @@ _WORKING_BYTES = 3 << 30  # left for a pass's activations and logits
 _TYPICAL = 640  # tokens in a row, for dividing the memory between rows and pages
 _AMPLE = 2048  # tokens in the average row, beyond which no memory is set aside
 _MOST_NEW = 256  # rows; the GPU begins on some while the host prepares the rest
-_MOST_PICTURED = 32  # new rows in a round. Each is slow, and a deadline would find no answer done.
+_MOST_PICTURED = 8  # new rows in a round. Each is slow, and a deadline would find no answer done.
+_PICTURED_AHEAD = 2 * _MOST_PICTURED
 _FUTILE_EVERY = 128  # tokens
 
 
@@ -91,7 +93,7 @@ class ContinuousDecoder:
         self._may_share = all(store.per_token for store in shape.stores)  # a recurrence may not
         self._waiting = collections.deque[Request]()
         self._running: list[_Row] = []  # oldest first
-        self._has_features = bool(shape.taps)
+        self._has_features, self._vision = bool(shape.taps), target.info.vision
         self._lent = 0  # pages of ended rows whose features are yet to be taken
         self._returned = collections.deque[list[int]]()  # by any thread
         tokens = (capacity.pages - 1) * PAGE
@@ -131,6 +133,7 @@ class ContinuousDecoder:
                     "generate.max_new_tokens, or raise target.gpus_per_replica."
                 )
             return
+        self._begin_images(admitted)
         self.steps.allot(entries)
         self.steps.prefill(admitted)
         requests = [row.request for row in self._running]
@@ -194,6 +197,13 @@ class ContinuousDecoder:
             self._running.append(row)
             admitted.append(Prompt(row.slot, tokens, len(shared) * PAGE))
         return admitted
+
+    def _begin_images(self, admitted: list[Prompt]) -> None:
+        """Other threads make the pixels of the next rounds too, so that they never stand idle."""
+        if self._vision:
+            coming = (r.prompt for r in itertools.islice(self._waiting, _PICTURED_AHEAD))
+            for tokens in [*(prompt.tokens for prompt in admitted), *coming]:
+                self._vision.begin([tokens])
 
     def _pages_needed(self, request: Request) -> int:
         """A row's pages after the next round. The last token of an answer is never fed back."""

@@ -28,7 +28,6 @@ from dflash_jax.target.load import Target
 
 _PREFILL_TOKENS = 4096  # in a pass
 _PREFILL_STRIDE, _PREFILL_UNIT = 8, 512  # the second of a graph
-_IMAGES_AHEAD = 8  # prompts
 _LEAST_ROWS, _TILE_ROWS = 32, 128  # of a graph, and of a product
 MOST_STEPS = 16  # of a round
 PLAIN = -1  # the start of a row that has neither filters nor penalties
@@ -118,10 +117,8 @@ class Steps:
     def prefill(self, prompts: Sequence[Prompt]) -> None:
         """Put each slot's tokens into the cache, in packs. A long prompt spans several."""
         pack, used = _empty_pack(), 0
-        for number, (slot, prompt, done) in enumerate(prompts):
-            if self._shifts is not None and (vision := self._target.info.vision):
-                for coming in prompts[number : number + _IMAGES_AHEAD]:
-                    vision.begin([coming.tokens])
+        for slot, prompt, done in prompts:
+            if self._shifts is not None:
                 self._shifts[slot] = self._read_images(slot, prompt) if has_images(prompt) else 0
                 done = len(prompt) if has_images(prompt) else done
             if done and self._sampler.penalizes:

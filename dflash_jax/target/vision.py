@@ -19,8 +19,9 @@ from dflash_jax.data.images.access import decoded
 from dflash_jax.data.images.tokens import ImageShelf, Tokens, images_in, name_of, plain, rows_of
 from dflash_jax.data.rows import BadRow
 from dflash_jax.errors import UserError, first_line
+from dflash_jax.target.gpus import gpu_count
 
-_AHEAD = 32  # batches whose pixels are made before they are needed
+_AHEAD, _THREADS = 32, 8  # for each GPU: batches whose pixels are made early, and by how many
 _TYPES = "token_type_ids", "mm_token_type_ids"  # which say of each token whether it is an image's
 _Names = tuple[tuple[int, ...], ...]  # of each row's images
 
@@ -103,7 +104,7 @@ class Vision:
         """Starts on the pixels for a later call of `inputs`."""
         if all(names := _names(rows)) and names not in self._begun:
             self._begun[names] = self._threads.submit(self._pixels, names)
-        while len(self._begun) > _AHEAD:
+        while len(self._begun) > _AHEAD * max(gpu_count(), 1):
             self._begun.popitem(last=False)[1].cancel()
 
     def inputs(
@@ -116,14 +117,13 @@ class Vision:
         found |= {key: torch.from_numpy(ids < 0).long() for key in found.keys() & _TYPES}
         ids = np.where(ids == self.token, 0, ids)  # the model refuses a place that has no image
         found["input_ids"] = torch.from_numpy(plain(ids, self.token))
-        return {
-            key: value.to(device, dtype if value.is_floating_point() else None)
-            for key, value in found.items()
-        }
+        moved = {key: value.to(device) for key, value in found.items()}  # or the host would cast
+        return {key: x.to(dtype) if x.is_floating_point() else x for key, x in moved.items()}
 
     @functools.cached_property
     def _threads(self) -> concurrent.futures.Executor:
-        return concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 8), "images")
+        count = min(len(os.sched_getaffinity(0)), _THREADS * max(gpu_count(), 1))
+        return concurrent.futures.ThreadPoolExecutor(count, "images")
 
     def _pixels(self, names: _Names) -> Any:
         return self._processed([[decoded(self.shelf.get(name)) for name in row] for row in names])

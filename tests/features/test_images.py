@@ -2,6 +2,7 @@
 
 import io
 import json
+import threading
 
 import numpy as np
 import PIL.Image
@@ -17,6 +18,7 @@ from dflash_jax.decoding.interface import Demand, Request
 from dflash_jax.features.choice import choose_extractor
 from dflash_jax.target.info import target_of
 from dflash_jax.target.load import Target
+from dflash_jax.target.verify.sight import image_prompt
 from tests import mock_vllm
 from tests.command_line import PAPER, arguments, invoke, metrics, refusal, saved, train
 from tests.decoding.test_decoding import answered, devices
@@ -107,6 +109,27 @@ def test_answers_about_images_end_while_later_images_still_wait(models, monkeypa
         decoder.launch()
         ended.append(len(decoder.collect()))
     assert ended == [5, 2, 1]
+
+
+def test_the_decoder_never_makes_pixels_itself_and_has_later_ones_begun(models, monkeypatch):
+    target, _ = loaded(models["qwen3_vl"], [])
+    decoder, vision, made = choose_decoder(target, Demand(512, rows=2)), target.info.vision, []
+    prompts = [image_prompt(target.info, seed) for seed in range(5)]
+
+    def pixels(names, make=vision._pixels):
+        made.append(threading.current_thread().name)
+        return make(names)
+
+    monkeypatch.setattr(vision, "_pixels", pixels)
+    for prompt in prompts:
+        decoder.add(Request(prompt, 2, frozenset()))
+    decoder.launch()
+    assert len(vision._begun) == 3
+    decoder.collect()
+    while decoder.busy:
+        decoder.launch()
+        decoder.collect()
+    assert len(made) == 5 and all(name.startswith("images") for name in made)
 
 
 @pytest.fixture
