@@ -31,7 +31,7 @@ def staged(values: np.ndarray, device: torch.device, dtype: torch.dtype = torch.
 
 
 def pin_in_parallel() -> None:
-    """Makes pinning new memory three times as fast, so that it keeps up with the decoder.
+    """Makes pinning new memory three times as fast. The decoder waits for it.
 
     That would reset a user's own settings of torch's allocator, so those stand.
     """

@@ -66,7 +66,7 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--target", required=True, metavar="MODEL")
-    parser.add_argument("--minutes", type=float, default=3)
+    parser.add_argument("--minutes", type=float, default=5)
     parser.add_argument("--pictures", type=int, default=2000)
     args = parser.parse_args()
     (folder := args.folder / "pictures").mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,8 @@
 
 The service is a bicycle shop's help desk, with a long system prompt and a tool. RUN is a general
 drafter, such as the reference task's. It is adapted to the logs, and a new one is trained on them
-for as long. τ and the speed-up are on other conversations. It prints one JSON object.
+for a minute longer, since it has drills. τ and the speed-up are on other conversations. It prints
+one JSON object.
 """
 
 import argparse
@@ -120,11 +121,15 @@ def main() -> None:
     servers.exit_on_termination()
 
     log, held_out = write_logs(args)
-    recipes = {"adapted": ("adapt", f"drafter.init_from={args.general}"), "new": ("best",)}
+    recipes = {
+        "adapted": ("adapt", f"drafter.init_from={args.general}", "--minutes", args.minutes),
+        "new": ("best", "--minutes", args.minutes + 1),
+    }
     drafters = {"general": args.general} | {name: args.folder / name for name in recipes}
-    common = "--target", args.target, "--data", log, "--minutes", args.minutes
     for name, recipe in recipes.items():
-        commands.run("train", *recipe, "--out", drafters[name], *common)
+        commands.run(
+            "train", *recipe, "--out", drafters[name], "--target", args.target, "--data", log
+        )
     results = commands.evaluated(*drafters.values(), "--data", held_out)
     found = {
         name: {"accept_length": result["accept_length"], "by_kind": result["by_kind"]}

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from dflash_jax.data.drills import Lesson, lessons
 from dflash_jax.data.packs import PackStream
 from dflash_jax.logs import log
-from dflash_jax.planning.job import DRILL_USES
+from dflash_jax.planning.job import DRILL_USES, closing_seconds
 from dflash_jax.run.job import Job
 from dflash_jax.run.loop.batches import Batches, Refreshers
 from dflash_jax.run.loop.programs import Step
@@ -60,7 +60,8 @@ def drill(
     is_drilled = job.decisions.is_drilled
     if not start.record:
         session.clock.begin("drilling the drafter in copying")
-        drilling = _Drilling(run, features, step, session, session.clock.left / 2)
+        reserve = (session.clock.left + closing_seconds(run.plan)) / 2
+        drilling = _Drilling(run, features, step, session, reserve)
         state = session.watched(lambda: _drilled(drilling, every), run.config.train.stall_seconds)
         session.decisions.record(is_drilled=(is_drilled := state is not None))
         start = Start(arrays=_without_moments(state)) if state else start
