@@ -9,7 +9,6 @@ import pydantic
 from dflash_jax import migrations
 from dflash_jax.errors import UserError
 from dflash_jax.files import read_json, write_json
-from dflash_jax.planning.job import EVALUATIONS
 from dflash_jax.run.clock import Clock
 from dflash_jax.settings.fit import Fit
 
@@ -30,7 +29,7 @@ class Decisions(pydantic.BaseModel, frozen=True, defer_build=True, allow_inf_nan
     minutes: float | None = None  # that the schedule is for
     # Pairs of a step and its place in the schedule. The last has the steps and the schedule's end.
     schedule_knots: list[tuple[pydantic.NonNegativeInt, pydantic.NonNegativeFloat]] = []
-    evaluations: pydantic.PositiveInt = EVALUATIONS  # along that schedule
+    evaluations: pydantic.PositiveInt | None = None  # along that schedule
 
     @classmethod
     def read(cls, path: Path) -> "Decisions":

@@ -61,7 +61,8 @@ def with_stored_schedule(run: ResolvedRun, decisions: Decisions) -> ResolvedRun:
         return run
     most = _OPEN_END if train.is_open_ended else run.steps
     if knots and decisions.minutes == train.minutes and knots[-1][0] <= most:
-        return _with_knots(dataclasses.replace(run, evaluations=decisions.evaluations), knots)
+        evaluations = decisions.evaluations or run.evaluations
+        return _with_knots(dataclasses.replace(run, evaluations=evaluations), knots)
     return dataclasses.replace(run, steps=most, steps_undecided=True)
 
 
