@@ -22,7 +22,8 @@ class Simulation:
     def __init__(self, step, evaluation=lambda now: 1.0, **settings):
         self.now, self.rates = 30.0, []
         clock = Clock(lambda: self.now, 0.0, LIMIT / 60, {}, resumed=False)
-        run = with_stored_schedule(resolved("135m", {"train.minutes": 10} | settings), Decisions())
+        settings = {"train.minutes": 10, "train.eval_every": 10**6} | settings
+        run = with_stored_schedule(resolved("135m", settings), Decisions())
         pacer, latest = Pacer(run, clock, Cluster()), evaluation(self.now)
         self.decided = run = pacer.decide(0, Timings(step(self.now), latest))
         self.evaluations = 0
@@ -33,7 +34,8 @@ class Simulation:
             self.rates.append(run.learning_rate(len(self.rates)))
             self.now += step(self.now)
             run = pacer.review(run, len(self.rates), 0, latest)
-            if ends_a_part(run, len(self.rates), run.evaluations):
+            is_asked = len(self.rates) % run.config.train.eval_every == 0
+            if is_asked or ends_a_part(run, len(self.rates), run.evaluations):
                 clock.switch(EVALUATING)
                 latest = evaluation(self.now)
                 self.now, self.evaluations = self.now + latest, self.evaluations + 1
@@ -63,6 +65,12 @@ def test_any_change_of_pace_ends_on_time_without_a_jump_of_the_rate(seed):
 def test_slow_evaluations_are_fewer_and_are_not_taken_for_a_change_of_pace(seconds, count):
     found = Simulation(lambda now: 0.25, lambda now: seconds)
     assert found.run is found.decided and found.evaluations == count
+    assert found.now == pytest.approx(LIMIT, rel=0.01)
+
+
+def test_the_evaluations_that_are_asked_for_count_towards_the_time():
+    found = Simulation(lambda now: 0.25, **{"train.eval_every": 8})
+    assert found.run is found.decided
     assert found.now == pytest.approx(LIMIT, rel=0.01)
 
 

@@ -150,7 +150,8 @@ class Pacer:
         return round(reuse_for(steps / batches, window), 3)
 
     def _steps_within(self, seconds: float, done: int, entered: int) -> float:
-        step, _, entry, _ = self._timings
+        step, evaluation, entry, _ = self._timings
+        step += evaluation / self._undecided.config.train.eval_every
         reuse = self._undecided.reuse or 1
         paid = entered * reuse - done  # steps that need no further batch
         return min(seconds / step, (seconds + paid * entry / reuse) / (step + entry / reuse))
@@ -166,7 +167,9 @@ class Pacer:
         step = min(seconds / steps, self._timings.step if entered else math.inf)
         known = max(_MEMORY * run.window / run.packs_per_step, 1)
         entry = (seconds - step * steps + known * self._timings.entry) / (entered + known)
-        self._timings = self._timings._replace(step=step, entry=entry)
+        self._timings = self._timings._replace(
+            step=step, evaluation=evaluation_seconds, entry=entry
+        )
         evaluations = run.evaluations - int(run.evaluations * run.progress(done))
         left = self._clock.left - self._closing(evaluation_seconds)
         left -= evaluations * evaluation_seconds
