@@ -18,7 +18,7 @@ from dflash_jax.run.stages.features import open_features
 from dflash_jax.run.stages.memory import divide_memory
 from dflash_jax.run.stages.outputs import claim_folder, open_outputs
 from dflash_jax.run.stages.programs import compiling
-from dflash_jax.run.stages.resolution import resolve_run
+from dflash_jax.run.stages.resolution import resolve_run, warn_of_settings
 from dflash_jax.run.stages.schedule import decide_steps
 from dflash_jax.run.stages.settle import refuse_spent_minutes, settle
 from dflash_jax.run.stages.target import connect_servers, download_ahead, open_target
@@ -47,6 +47,7 @@ def train(
         refuse_spent_minutes(job, clock)
         session = stack.enter_context(open_session(job, cluster, placement, clock, early_log))
 
+        warn_of_settings(job, placement)
         start = find_start(job)
         compilation = stack.enter_context(compiling(job, placement))
         written = stack.enter_context(writing_chats(job, start.step, session))

@@ -52,7 +52,7 @@ def serving(spec: DrafterSpec, model_type: str | None) -> Serving:
         caveats.append("vLLM's --model-impl transformers may do.")
     if model_type and model_type not in f"{_BOTH} {_VLLM} {_SGLANG} {_NEITHER}".split():
         caveats.append(
-            f"Neither vLLM nor SGLang is known to serve a drafter for a {model_type} target."
+            f"Neither vLLM nor SGLang is known to serve a drafter for {model_type} targets."
         )
     if spec.causal is None and any(spec.windows):
         caveats.append("llama.cpp cannot serve a mix of causal and bidirectional layers.")

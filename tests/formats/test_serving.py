@@ -63,10 +63,17 @@ def test_commands_are_given_only_for_engines_that_serve_it(model_type, variant, 
         assert command.endswith(" --trust-remote-code")
 
 
+def test_what_the_settings_show_is_said_before_the_target_writes(tiny, tmp_path):
+    asked = {"data.answers": "target", "generate.max_new_tokens": 8, "drafter.vocabulary": 32}
+    asked |= {"loss.gamma": 4, "loss.weighting": "dpace"}
+    early, _ = train(tiny, tmp_path / "run", asked).stdout.split("writing chats", 1)
+    assert "serving: SGLang" in early and "loss.gamma has no effect" in early
+
+
 def test_gemma_trains_on_raw_rows_and_hears_first_that_no_engine_serves_it(tiny, tmp_path):
     target = save_target(tmp_path / "model", "gemma3_text", **SLIDING)
     output = train(tiny, tmp_path / "run", {"target.model": target}).stdout
-    assert output.index("No engine is known to serve") < output.index("step=")
+    assert output.index("No engine is known to serve") < output.index("reading the data")
     config = json.loads((tmp_path / "run" / "export" / "config.json").read_text())
     assert config["dflash_config"]["input_embedding_scale"] == 1.0
     assert not read_export(tmp_path / "run" / "export").target_rows

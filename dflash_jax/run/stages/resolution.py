@@ -19,6 +19,20 @@ from dflash_jax.runtime.devices import Placement
 from dflash_jax.settings.resolve import EPOCHS, ResolvedRun, resolve
 
 
+def warn_of_settings(job: Job, placement: Placement) -> None:
+    """Says what needs no data before the target writes any, which may take half of the run."""
+    run = job.likely_run(placement.hardware)
+    if caveats := serving(run.plan.spec, run.target.model_type).caveats:
+        log.warning("serving: %s", " ".join(caveats))
+    if run.config.loss.gamma and run.plan.objective.weighting == "dpace":
+        log.warning("loss.gamma has no effect with loss.weighting=dpace")
+    if empty := run.plan.packs - run.packs_per_step:
+        log.warning(
+            f"train.packs_per_step={run.packs_per_step} is no multiple of "
+            f"{placement.hardware.devices} devices, so {empty} packs of each step are empty"
+        )
+
+
 def resolve_run(
     job: Job, written: Written, data: TrainingData, start: Start, session: Session
 ) -> ResolvedRun:
@@ -58,21 +72,12 @@ def _describe(run: ResolvedRun, counts: DataCounts, placement: Placement) -> Non
         f"{optim.name} at {run.peak_rate:g}, {optim.schedule}; "
         f"{'' if run.steps_undecided else f'{run.steps} '}steps of {run.packs_per_step} packs"
     )
-    if run.config.loss.gamma and objective.weighting == "dpace":
-        log.warning("loss.gamma has no effect with loss.weighting=dpace")
-    if empty := plan.packs - run.packs_per_step:
-        log.warning(
-            f"train.packs_per_step={run.packs_per_step} is no multiple of {devices} devices, so "
-            f"{empty} packs of each step are empty"
-        )
     if plan.precision == "fp8" and not plan.fp8_head:
         log.info("precision: with this loss the head runs in bf16")
     log.info(
         f"drafter: {len(spec.windows)} layers, {weight_count(plan) / 1e6:.1f}M weights, block "
         f"{spec.block_size}, taps {list(spec.target_layers)}, mask token {spec.mask_token_id}"
     )
-    if caveats := serving(spec, run.target.model_type).caveats:
-        log.warning("serving: %s", " ".join(caveats))
     where = f"GPUs {placement.replicas}" if on_gpu else "cpu"
     for reason in run.passed_over:
         log.info("attention: %s", reason)
