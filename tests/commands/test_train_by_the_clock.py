@@ -117,6 +117,13 @@ def test_killed_in_either_phase_it_resumes_as_the_same_run(tiny, talker, tmp_pat
     assert_equal(saved(out, steps), saved(tmp_path / "plain", steps))
 
 
+def test_a_timed_step_has_its_share_of_refreshers(tiny, tmp_path, time, catches_on):
+    time.step_seconds = lambda now: 0.3
+    windowed = TIMED | {"train.drills": True, "data.reuse_window": 8}
+    assert " steps of 350 ms " in train(tiny, tmp_path, windowed).stdout
+    assert 54 <= time.now <= 60
+
+
 def test_a_change_of_pace_stretches_the_schedule_without_a_jump(tiny, tmp_path, time):
     time.step_seconds = lambda now: 1.0 if now < 20 else 3.0
     assert "the pace has changed" in train(tiny, tmp_path, TIMED).stdout

@@ -70,6 +70,7 @@ class Batches:
         self.ahead = steps_ahead(len(sources), run.packs_per_step)
         if refreshers:  # an eager target takes as long to launch one as several small steps
             self.ahead = max(self.ahead, REFRESH_EVERY // run.packs_per_step)
+        self.refreshers_per_step = bool(refreshers) / REFRESH_EVERY
         self.entered = 0  # the batches that the steps taken so far have reached
         if isinstance(stream, PackStream):
             self.supply.expect(stream, self._own_packs(first_step))

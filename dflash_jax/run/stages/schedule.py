@@ -61,13 +61,13 @@ def _timings(
     state = Start().make_state(run, session.placement.mesh)
 
     def seconds_of_a_step(steps: int, window: int) -> float:
-        """With one step, its batch is used over and over."""
+        """With one step, its batch is used over and over, so no refresher comes up."""
         nonlocal state
         batches = batches_of(dataclasses.replace(run, steps=steps, window=window, reuse=1), 0)
         try:
             take = functools.cache(batches.take) if steps == 1 else batches.take
             state, seconds = _time_steps(state, programs.step, take, batches.ahead, session)
-            return seconds
+            return seconds * (1 + batches.refreshers_per_step * (steps == 1))
         finally:
             batches.close(wait=True)
 
