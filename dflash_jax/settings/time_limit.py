@@ -3,6 +3,7 @@
 These are estimates. `run/loop/pacing.py` keeps the limit by measuring.
 """
 
+import fnmatch
 import itertools
 import math
 from typing import NamedTuple
@@ -21,12 +22,13 @@ from dflash_jax.target.info import TargetInfo
 
 CPU_PACK = 512
 # A CPU takes minutes for one step of the usual size. Each group applies unless the user has set a
-# key that begins as one of its own does.
+# key that matches one of its patterns.
 _ON_A_CPU: list[tuple[tuple[str, ...], Settings]] = [
-    (("drafter.",), {"drafter.layers": 2, "drafter.block_size": 8}),
+    (("drafter.*",), {"drafter.layers": 2, "drafter.block_size": 8}),
     (("data.pack_tokens", "data.max_length"), {"data.pack_tokens": CPU_PACK}),
     (("train.anchors",), {"train.anchors": 24}),
-    (("optim.name", "optim.lr"), {"optim.name": "adamw", "optim.lr": 1e-3}),
+    (("optim.name", "optim.lr"), {"optim.name": "adamw"}),
+    (("optim.name", "optim.lr", "optim.lr_factor"), {"optim.lr": 1e-3}),
     (("generate.max_new_tokens",), {"generate.max_new_tokens": 128}),
     (("train.writing_share",), {"train.writing_share": 0.55}),  # kept features make epochs cheap
 ]
@@ -118,8 +120,9 @@ def _minutes(config: Config) -> float:
 
 def _for_a_cpu(asked: Settings) -> Settings:
     settings: Settings = {}
-    for prefixes, group in _ON_A_CPU:
-        if not any(key.startswith(prefixes) and value is not None for key, value in asked.items()):
+    given = [key for key, value in asked.items() if value is not None]
+    for patterns, group in _ON_A_CPU:
+        if not any(fnmatch.filter(given, pattern) for pattern in patterns):
             settings |= group
     return settings
 

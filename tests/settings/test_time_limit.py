@@ -43,6 +43,11 @@ def test_on_a_cpu_the_defaults_shrink_unless_their_group_is_given():
     assert "train.anchors" in found and not {"drafter.layers", "optim.name"} & found.keys()
 
 
+def test_adapting_on_a_cpu_takes_small_steps_and_keeps_its_factor_of_the_rate():
+    found = fit("135m", TWO_CORES, 5, {"optim.lr_factor": 0.1}, writes=False).settings
+    assert found["optim.name"] == "adamw" and "optim.lr" not in found
+
+
 def test_writing_leaves_a_short_run_the_time_to_start_unless_its_share_is_given():
     assert fit("135m", H100, 1.2).settings["train.writing_share"] < 0.25
     for found in (fit("135m", H100, 1.2, {"train.writing_share": 0.5}), fit("135m", H100, 10)):
