@@ -12,6 +12,7 @@ import argparse
 import json
 import random
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -131,10 +132,9 @@ def main() -> None:
             "train", *recipe, "--out", drafters[name], "--target", args.target, "--data", log
         )
     results = commands.evaluated(*drafters.values(), "--data", held_out)
-    found = {
-        name: {"accept_length": result["accept_length"], "by_kind": result["by_kind"]}
-        for name, result in zip(drafters, results, strict=True)
-    }
+    keys = "accept_length", "interval", "by_kind"
+    found = {name: {k: x[k] for k in keys} for name, x in zip(drafters, results, strict=True)}
+    print(json.dumps(found), file=sys.stderr, flush=True)  # in case a server fails
     for name, served in speedups(args, drafters, held_out).items() if args.vllm else ():
         found[name]["served"] = served
     print(json.dumps(found))
