@@ -62,8 +62,8 @@ class Conversations:
         for number, (source, row) in enumerate(self._joined(every)):
             if number >= len(self._sizes) or self._sizes[number] != len(row.text):
                 raise UserError(f"{row.place} changed while it was read. Train on a copy of it.")
-            trained = self._is_trained[self._starts[number] : self._starts[number + 1]]
-            if self._is_wanted[number] and (trained.any() or not len(trained)):
+            if self.is_kept[number]:
+                trained = self._is_trained[self._starts[number] : self._starts[number + 1]]
                 own = None if trained.all() else tuple(trained.tolist())
                 yield source, row._replace(trained=own, group=int(self._groups[number]) or None)
 
@@ -96,6 +96,9 @@ class Conversations:
         table = _Copies(*np.frombuffer(copies, np.uint64).reshape(-1, len(_Copies._fields)).T)
         self._starts = np.searchsorted(table.row, np.arange(len(self._sizes) + 1, dtype=np.uint64))
         self._is_trained = _trained(table, self._starts)
+        self.is_kept = np.diff(self._starts) == 0  # by the row; these have no answer to repeat
+        self.is_kept[table.row[self._is_trained]] = True
+        self.is_kept &= np.array(self._is_wanted, bool)
         self._groups = _shared_groups(np.frombuffer(openings, np.uint64), len(self._sizes))
         self._report(table)
         return True

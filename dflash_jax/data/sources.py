@@ -135,12 +135,15 @@ class Dataset:
         """Which of all rows `max_rows` takes."""
         if not self.max_rows:
             return None
-        chosen = np.zeros(count := self._count_all(), bool)
+        chosen = np.zeros(count := self.count_all(), bool)
         chosen[np.random.default_rng([self.seed, 2]).permutation(count)[: self.max_rows]] = True
         return chosen
 
-    def _count_all(self) -> int:
-        return sum(1 for _ in self._all_rows(lambda size: None))
+    def count_all(self) -> int:
+        """The rows, whatever `max_rows` is."""
+        if self.is_final:
+            return sum(1 for _ in self._as_stored(lambda size: None))
+        return int(self._conversations().is_kept.sum())
 
     def _all_rows(self, advance: Advance) -> Iterator[tuple[int, Row]]:
         rows = self._as_stored(advance)

@@ -11,6 +11,7 @@ _EXPONENT, _AT_TOKENS, _FALL = 0.33, 2e6, 0.27
 _STEEPEST = 0.5
 _LOW, _HIGH = 0.4, 1.4  # factors on the exponent
 _MOST_GAP = 1.6  # of the drafted tokens that match, on chats that it has seen over new ones
+_SAME_DATA = 1.1  # less room than this may be only the rows that were skipped
 FACTORS = 2, 10
 
 
@@ -21,7 +22,7 @@ class Finished(NamedTuple):
     tokens: int  # of its data
     epochs: float
     useful_share: float  # of its time: writing and training
-    has_more_data: bool  # a longer run would write or read more
+    room: float  # the most by which a longer run could multiply its data
 
 
 class Forecast(NamedTuple):
@@ -33,17 +34,16 @@ class Forecast(NamedTuple):
 def forecast(run: Finished) -> Forecast:
     gap = (run.train_match - 1) / max(run.accept_length - 1, 1e-3)
     lacks_data = run.epochs > 1.5 and gap > _MOST_GAP
-    low, high = _LOW, _HIGH
-    if not run.has_more_data:  # further epochs give less, and nothing once it knows the data
-        low, high = (0.0, _LOW / 2) if lacks_data else (_LOW / 2, 1.0)
-    ranges = {n: (_reached(run, n, low), _reached(run, n, high)) for n in FACTORS}
+    # Further epochs give less than new data, and nothing once it knows the data.
+    low, high = (0.0, _LOW / 2) if lacks_data else (_LOW / 2, 1.0)
+    ranges = {n: (_reached(run, n, _LOW, low), _reached(run, n, _HIGH, high)) for n in FACTORS}
     matches = (
         f"after {run.epochs:.1f} epochs the drafter matches {run.train_match:.2f} tokens a block "
         "on its training chats"
     )
     lacking = f"Data was short: {matches}" if lacks_data else f"Steps were short: {matches}"
     (a, b), (c, d) = ranges.values()
-    same = "" if run.has_more_data else " on the same data"
+    same = " on the same data" * (run.room < _SAME_DATA)
     sentences = [
         f"{lacking}, and held-out τ is {run.accept_length:.2f}.",
         f"A new run{same} would likely reach a greedy τ of {a:.2f} to {b:.2f} in twice the time, "
@@ -52,8 +52,10 @@ def forecast(run: Finished) -> Forecast:
     return Forecast(lacks_data, ranges, sentences)
 
 
-def _reached(run: Finished, factor: int, steepness: float) -> float:
+def _reached(run: Finished, factor: int, on_new: float, on_old: float) -> float:
+    """The exponent has one factor while the data grows with the time, and another afterwards."""
     growth = 1 + (factor - 1) / max(run.useful_share, 0.2)  # the start takes no longer
     exponent = min(_EXPONENT * (max(run.tokens, 1) / _AT_TOKENS) ** -_FALL, _STEEPEST)
-    gain = math.exp(steepness * exponent * (1 - growth**-_FALL) / _FALL)
+    whole, new = ((1 - x**-_FALL) / _FALL for x in (growth, min(growth, run.room)))
+    gain = math.exp(exponent * (on_new * new + on_old * (whole - new)))
     return min(1 + (run.accept_length - 1) * gain, run.drafted + 1.0)

@@ -1,5 +1,8 @@
 """The facts of a finished run that its forecast rests on."""
 
+import math
+from collections.abc import Mapping
+
 import numpy as np
 
 from dflash_jax.evaluation.forecast import Finished, forecast
@@ -14,21 +17,34 @@ _LAST_SHARE = 0.1  # of the logged steps
 
 
 def outlook(
-    job: Job, run: ResolvedRun, best: Best | None, tokens: int, session: Session
+    job: Job, run: ResolvedRun, best: Best | None, counts: Mapping[str, int], session: Session
 ) -> list[str]:
     """Nothing for a run that went on from another drafter, whose curve is another."""
     matches = [row["accept"] for row in read_metrics(session.folder.metrics) if row.get("accept")]
     if not (best and matches) or run.config.drafter.init_from:
         return []
-    spent, fit = session.clock.spent(), job.decisions.fit
-    is_sampled = bool(fit and fit.settings.get("data.max_rows"))
+    spent = session.clock.spent()
     finished = Finished(
         accept_length=best.accept_length,
         train_match=float(np.mean(matches[int((1 - _LAST_SHARE) * len(matches)) :])),
         drafted=run.plan.spec.drafted,
-        tokens=tokens,
+        tokens=counts["tokens"],
         epochs=run.steps * run.packs_per_step / run.packs_per_epoch,
         useful_share=(spent.get(WRITING, 0) + spent.get(TRAINING, 0)) / max(sum(spent.values()), 1),
-        has_more_data=is_sampled or not job.request.given_data,
+        room=_room(job, counts["kept"]),
     )
     return forecast(finished).sentences
+
+
+def _room(job: Job, rows: int) -> float:
+    """The user's limits on the rows would hold for a longer run too, and the clock's would not."""
+    request, fit = job.request, job.decisions.fit
+    if fit and fit.settings.get("data.max_rows"):
+        return math.inf
+    if not request.writes:
+        return 1
+    if prompts := request.prompts:
+        most = min(prompts.count_all(), prompts.max_rows or math.inf)
+    else:
+        most = job.decisions.asked.get("generate.rows") or math.inf
+    return max(most / rows, 1)

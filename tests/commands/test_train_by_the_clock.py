@@ -158,6 +158,25 @@ def test_prompts_are_answered_first_and_other_prompts_are_refused(tiny, talker, 
     assert "answers to other prompts" in refusal("train", "--out", out)
 
 
+@pytest.mark.parametrize(
+    ("prompts", "limit", "is_used_up"),
+    [
+        (400, {}, False),
+        (400, {"data.max_rows": 12}, True),
+        (12, {}, True),
+        (0, {}, False),
+        (0, {"generate.rows": 8}, True),
+    ],
+)
+def test_the_forecast_knows_whether_more_time_would_write_more(
+    tiny, talker, tmp_path, time, prompts, limit, is_used_up
+):
+    data = write_rows(tmp_path / "in.jsonl", [{"prompt": f"{n}?"} for n in range(prompts)])
+    changes = UNAIDED | {"target.model": talker, "data.path": data if prompts else None}
+    output = train(tiny, tmp_path / "run", changes | limit | {"generate.concurrency": 8}).stdout
+    assert f"A new run{' on the same data' * is_used_up} would" in output
+
+
 def test_answers_are_replaced_only_when_asked(tiny, talker, tmp_path, time):
     data = write_rows(tmp_path / "in.jsonl", [chat(f"{n}?", "old") for n in range(400)])
     changes = UNAIDED | {"target.model": talker, "data.path": data, "data.answers": "target"}

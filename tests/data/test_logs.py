@@ -222,6 +222,13 @@ def test_requests_in_any_order_and_files_train_as_their_conversations(trained, s
     assert trained(rows[:5], rows[5:]) == expected and set(trained.store.groups) == groups
 
 
+def test_a_sample_of_logs_is_one_of_their_conversations(tmp_path):
+    rows = [row for n in range(5) for row in requests_of(conversation(n, 3))]
+    path = write_rows(tmp_path / "log.jsonl", [*rows, rows[0], {"prompt": "unanswered"}])
+    data = find_data("data.path", str(path), max_rows=4)
+    assert data.count_all() == 6 and len(list(data.rows())) == 4
+
+
 def test_branches_share_their_start_and_a_dataset_keeps_its_duplicates(trained):
     found = trained([chat("Q", "A", "x", "B"), chat("Q", "A", "y", "C"), *[chat("P", "D")] * 2])
     assert sorted(answer.split()[-1][0] for _, answer in found) == [*"ABCDD"]

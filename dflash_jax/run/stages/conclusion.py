@@ -42,7 +42,7 @@ def conclude(
             checkpointer.note_gains(run, gains)
             has_changed = True
     session.clock.switch(SAVING)
-    forecast = outlook(job, run, best, data.counts["tokens"], session)
+    forecast = outlook(job, run, best, data.counts, session)
     if has_changed:
         outputs.report(run, forecast)
     outputs.wait(session)
