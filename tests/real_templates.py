@@ -32,7 +32,12 @@ WITH_TOOLS = {
 
 
 def folder():
-    return Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    found = importlib.util.find_spec("trl")
+    if found is None:
+        raise ModuleNotFoundError(
+            "This test reads trl's chat templates: pip install --no-deps -r scripts/references.txt"
+        )
+    return Path(found.origin).parent / "chat_templates"
 
 
 def source_of(name):
