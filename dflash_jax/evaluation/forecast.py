@@ -1,17 +1,21 @@
 """What a longer run would likely reach, and whether this one lacked data or steps.
 
 τ - 1 grows as a power of the time, whose exponent falls with the tokens. It runs through our trials
-at 1.7B and a published curve at 27B.
+at 1.7B and a published curve at 27B. None of them came near the block's length, so a range's low
+end flattens on the way there, and its high end does not.
 """
 
 import math
 from typing import NamedTuple
+
+import numpy as np
 
 _EXPONENT, _AT_TOKENS, _FALL = 0.33, 2e6, 0.27
 _STEEPEST = 0.5
 _LOW, _HIGH = 0.4, 1.4  # factors on the exponent
 _MOST_GAP = 1.6  # of the drafted tokens that match, on chats that it has seen over new ones
 _SAME_DATA = 1.1  # less room than this may be only the rows that were skipped
+_LONG_BLOCK, _NEARLY_FULL = 16, 0.75
 FACTORS = 2, 10
 
 
@@ -36,7 +40,10 @@ def forecast(run: Finished) -> Forecast:
     lacks_data = run.epochs > 1.5 and gap > _MOST_GAP
     # Further epochs give less than new data, and nothing once it knows the data.
     low, high = (0.0, _LOW / 2) if lacks_data else (_LOW / 2, 1.0)
-    ranges = {n: (_reached(run, n, _LOW, low), _reached(run, n, _HIGH, high)) for n in FACTORS}
+    ranges = {
+        n: (_flattened(run, _gain(run, n, _LOW, low)), _capped(run, _gain(run, n, _HIGH, high)))
+        for n in FACTORS
+    }
     matches = (
         f"after {run.epochs:.1f} epochs the drafter matches {run.train_match:.2f} tokens a block "
         "on its training chats"
@@ -49,13 +56,29 @@ def forecast(run: Finished) -> Forecast:
         f"A new run{same} would likely reach a greedy τ of {a:.2f} to {b:.2f} in twice the time, "
         f"and {c:.2f} to {d:.2f} in ten times.",
     ]
+    if _NEARLY_FULL * (most := run.drafted + 1) < run.accept_length and 2 * most <= _LONG_BLOCK:
+        sentences.append(
+            f"The block holds τ below {most}. For greedy requests, try a new run with "
+            f"drafter.block_size={_LONG_BLOCK}."
+        )
     return Forecast(lacks_data, ranges, sentences)
 
 
-def _reached(run: Finished, factor: int, on_new: float, on_old: float) -> float:
+def _gain(run: Finished, factor: int, on_new: float, on_old: float) -> float:
     """The exponent has one factor while the data grows with the time, and another afterwards."""
     growth = 1 + (factor - 1) / max(run.useful_share, 0.2)  # the start takes no longer
     exponent = min(_EXPONENT * (max(run.tokens, 1) / _AT_TOKENS) ** -_FALL, _STEEPEST)
     whole, new = ((1 - x**-_FALL) / _FALL for x in (growth, min(growth, run.room)))
-    gain = math.exp(exponent * (on_new * new + on_old * (whole - new)))
+    return math.exp(exponent * (on_new * new + on_old * (whole - new)))
+
+
+def _capped(run: Finished, gain: float) -> float:
     return min(1 + (run.accept_length - 1) * gain, run.drafted + 1.0)
+
+
+def _flattened(run: Finished, gain: float) -> float:
+    """All slots get one chance, whose odds grow. In an endless block, those are τ - 1."""
+    chances = np.linspace(0, 1, 10_001)
+    lengths = (chances[:, None] ** np.arange(run.drafted + 1)).sum(-1)
+    chance = np.interp(run.accept_length, lengths, chances)
+    return float(np.interp(gain * chance / (gain * chance + 1 - chance), chances, lengths))
