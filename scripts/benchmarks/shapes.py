@@ -54,6 +54,13 @@ TARGETS: dict[str, dict[str, Any]] = {
         "head_dim": 128,
         "num_experts": 128,
     },
+    "gemma3-4b": {  # for writing, so it has no workload
+        "model_type": "gemma3_text",
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 34,
+        "sliding_window": 1024,
+    },
     "qwen3-vl-8b": {
         "model_type": "qwen3_vl",
         "text_config": {
