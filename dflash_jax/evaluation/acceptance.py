@@ -10,6 +10,7 @@ from dflash_jax.formats.gain import Drafts
 
 _RESAMPLES = 2000
 _SAMPLED_DRAFTS_COST = 1.02  # an engine keeps and reads their logits
+CHANCES = np.linspace(0, 1, 10_001)
 
 
 def walk(hits: Bool[np.ndarray, "length-1 S"]) -> list[int]:
@@ -20,6 +21,11 @@ def walk(hits: Bool[np.ndarray, "length-1 S"]) -> list[int]:
         rounds.append(min(int(accepted[at]) + 1, len(hits) - at))
         at += rounds[-1]
     return rounds
+
+
+def lengths_by_chance(drafted: int) -> Float[np.ndarray, "drafted chances"]:
+    """τ for 1, 2, … tokens at each of `CHANCES`, if each token is as likely as the last."""
+    return 1 + np.cumsum(CHANCES ** np.arange(1, drafted + 1)[:, None], axis=0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dflash_jax.evaluation.acceptance import CHANCES, lengths_by_chance
+
 _EXPONENT, _AT_TOKENS, _FALL = 0.33, 2e6, 0.27
 _STEEPEST = 0.5
 _LOW, _HIGH = 0.4, 1.4  # factors on the exponent
@@ -78,7 +80,6 @@ def _capped(run: Finished, gain: float) -> float:
 
 def _flattened(run: Finished, gain: float) -> float:
     """All slots get one chance, whose odds grow. In an endless block, those are τ - 1."""
-    chances = np.linspace(0, 1, 10_001)
-    lengths = (chances[:, None] ** np.arange(run.drafted + 1)).sum(-1)
-    chance = np.interp(run.accept_length, lengths, chances)
-    return float(np.interp(gain * chance / (gain * chance + 1 - chance), chances, lengths))
+    lengths = lengths_by_chance(run.drafted)[-1]
+    chance = np.interp(run.accept_length, lengths, CHANCES)
+    return float(np.interp(gain * chance / (gain * chance + 1 - chance), CHANCES, lengths))

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dflash_jax.config.sampler import GREEDY, Sampler
+from dflash_jax.evaluation.acceptance import lengths_by_chance
 from dflash_jax.formats.gain import AtConcurrency, AtTokens, Gain
 from dflash_jax.planning.decoding import Decoding
 from dflash_jax.planning.gpus import GpuSpec
@@ -95,6 +96,5 @@ class Engine:
 
 def lengths_for(accept_length: float, drafted: int) -> list[float]:
     """τ for 1, 2, … tokens, if a whole block gives that and each token is as likely as the last."""
-    chances = np.linspace(0, 1, 1001)
-    lengths = np.cumsum(chances[:, None] ** np.arange(drafted + 1), axis=1)
-    return [float(np.interp(accept_length, lengths[:, -1], each)) for each in lengths.T[1:]]
+    lengths = lengths_by_chance(drafted)
+    return [float(np.interp(accept_length, lengths[-1], each)) for each in lengths]

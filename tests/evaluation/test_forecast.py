@@ -29,6 +29,10 @@ def test_prompts_that_are_left_count_as_data_until_they_run_out():
         assert none.ranges[10][end] < some.ranges[10][end] < ample.ranges[10][end]
 
 
+def test_no_forecast_exceeds_the_block():
+    assert forecast(RUN._replace(accept_length=3.9, drafted=3)).ranges[10][1] == 4
+
+
 @pytest.mark.parametrize(("accept_length", "drafted"), [(1.9, 1), (3.9, 3), (6.68, 7), (14, 15)])
 def test_no_forecast_promises_a_drafter_that_never_errs(accept_length, drafted):
     ranges = forecast(RUN._replace(accept_length=accept_length, drafted=drafted)).ranges
