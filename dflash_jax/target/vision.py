@@ -58,6 +58,9 @@ class Vision:
     @functools.cached_property
     def _processor(self) -> Any:
         """Without its parts for video and audio, which would need further packages."""
+        tokenizer = copy.deepcopy(self._tokenizer)  # some processors add tokens to it
+        if tokenizer.pad_token is None:  # a batch's texts are padded, and then not used
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)
         try:
             whole = transformers.PROCESSOR_MAPPING[type(self._config)]
             lenient = type(whole.__name__, (whole,), {"check_argument_for_proper_class": _any_part})
@@ -67,7 +70,7 @@ class Vision:
                 "image_processor": transformers.AutoImageProcessor.from_pretrained(
                     self._model, **self._options
                 ),
-                "tokenizer": copy.deepcopy(self._tokenizer),  # some add tokens to it
+                "tokenizer": tokenizer,
             }
             return lenient(**{k: v for k, v in stated.items() if k in known} | parts)
         except Exception as error:  # transformers and the hub raise many kinds
@@ -111,8 +114,7 @@ class Vision:
         self, rows: Sequence[Tokens], device: torch.device, dtype: torch.dtype
     ) -> dict[str, Tensor]:
         """The whole model's arguments for rows of equal length, each of which has images."""
-        begun = self._begun.pop(names := _names(rows), None)
-        found, ids = dict(begun.result() if begun else self._pixels(names)), np.stack(rows)
+        found, ids = dict(self._awaited(_names(rows))), np.stack(rows)
         found.pop("attention_mask", None)
         found |= {key: torch.from_numpy(ids < 0).long() for key in found.keys() & _TYPES}
         ids = np.where(ids == self.token, 0, ids)  # the model refuses a place that has no image
@@ -124,6 +126,10 @@ class Vision:
     def _threads(self) -> concurrent.futures.Executor:
         count = min(len(os.sched_getaffinity(0)), _THREADS * max(gpu_count(), 1))
         return concurrent.futures.ThreadPoolExecutor(count, "images")
+
+    def _awaited(self, names: _Names) -> Any:
+        begun = self._begun.pop(names, None)
+        return begun.result() if begun else self._pixels(names)
 
     def _pixels(self, names: _Names) -> Any:
         return self._processed([[decoded(self.shelf.get(name)) for name in row] for row in names])

@@ -77,7 +77,7 @@ def main() -> None:
     others = [text for n, text in enumerate(texts) if n % 5]
     prompts = write_prompts(folder, "prompts", range(_HELD_OUT, _HELD_OUT + args.pictures), others)
     common = "--target", args.target, "--minutes", args.minutes, "generate.max_new_tokens=256"
-    runs = {"text": (), "with-pictures": ("--data", prompts)}
+    runs = {"with-pictures": ("--data", prompts), "text": ()}
     for name, data in runs.items():
         commands.run("train", "best", "--out", args.folder / name, *common, *data)
     asked = "--data", held_out, "--by", "category"

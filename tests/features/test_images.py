@@ -19,6 +19,7 @@ from dflash_jax.features.choice import choose_extractor
 from dflash_jax.target.info import target_of
 from dflash_jax.target.load import Target
 from dflash_jax.target.verify.sight import image_prompt
+from dflash_jax.target.vision import Vision
 from tests import mock_vllm
 from tests.command_line import PAPER, arguments, invoke, metrics, refusal, saved, train
 from tests.decoding.test_decoding import answered, devices
@@ -82,6 +83,19 @@ def test_packed_documents_get_the_inputs_of_the_models_own_layers(models, kind, 
         final = target.model(**inputs, output_hidden_states=True).hidden_states[-1]
         own = torch.cat([seen[1], seen[3], final], -1)[0]
         torch.testing.assert_close(found[span], own, atol=3e-3 * own.std().item(), rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_batch_has_the_same_inputs_when_the_tokenizer_names_no_padding(models, kind):
+    target, encoder = loaded(models[kind], [])
+    info, (first, _, second, _) = target.info, prompts_of(encoder)
+    info.tokenizer.pad_token = None
+    bare = Vision(str(models[kind]), {}, info.wrapper, info.tokenizer)
+    bare.shelf = info.vision.shelf
+    rows = [np.pad(first, (0, len(second) - len(first))), np.array(second)]
+    given = rows, target.device, target.dtype
+    torch.testing.assert_close(bare.inputs(*given), info.vision.inputs(*given), atol=0, rtol=0)
+    assert info.tokenizer.pad_token is None
 
 
 @devices
