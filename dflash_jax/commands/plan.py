@@ -53,6 +53,7 @@ class Traffic(NamedTuple):
 class _Data(NamedTuple):
     survey: Survey
     is_unwritten: bool
+    most_prompts: int | None = None  # that the clock lets a run evaluate on
 
 
 @library_defaults()
@@ -72,9 +73,11 @@ def plan(
     if exists:
         request = dataclasses.replace(request.with_settings({"data.answers": "keep"}), writes=False)
     job = settle(request, info, machine, tokens)
-    estimator = Estimator(job.config, job.info, machine, job.existing)
+    estimator = Estimator(job.config, job.info, machine, job.existing, job.images)
     with tempfile.TemporaryDirectory() as scratch:
         data = _survey(job, estimator, tokens, Path(scratch))
+        if job.decisions.fit and job.config.data.eval_prompts is None:
+            data = data._replace(most_prompts=job.decisions.fit.eval_prompts)
         return _plan(job, estimator, data, rented.price, traffic)
 
 
@@ -144,7 +147,8 @@ def _on_split(estimator: Estimator, data: _Data, split: Split) -> tuple[Resolved
     if not train.minutes:
         return run, found
     most = math.inf if train.is_open_ended else run.steps
-    run = dataclasses.replace(run, steps=0)
+    prompts = min(run.eval_prompts, data.most_prompts or run.eval_prompts)
+    run = dataclasses.replace(run, steps=0, eval_prompts=prompts)
     for _ in range(8):  # evaluations, checkpoints and the reuse of features grow with the steps
         around = estimator.overheads(run, found, data.survey.tokens, data.is_unwritten)
         fitting = (60 * train.minutes - sum(around.values())) / (found["step_ms"] / 1e3)

@@ -1,4 +1,4 @@
-"""The lengths of some of a dataset's documents, for the settings that must precede tokenizing."""
+"""Some of a dataset's documents, for the settings that must precede tokenizing."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,6 +20,8 @@ _ROWS = 100  # of each source
 class Sampled(NamedTuple):
     answers: Int[np.ndarray, " n"]  # the positions of its supervised tokens
     weight: float  # the documents that it stands for
+    image_tokens: int = 0
+    image_values: int = 0  # of their pixels
 
 
 def sample_documents(data: Dataset, encoder: Encoder, answer: int | None) -> list[Sampled]:
@@ -27,16 +29,19 @@ def sample_documents(data: Dataset, encoder: Encoder, answer: int | None) -> lis
     (sample, scales), forms, found = draw(data, _ROWS), data.forms(), []
     for source, row in sample.rows():
         with contextlib.suppress(BadRow):
-            found += [
-                Sampled(x, scales[source]) for x in _answers(forms.read(row), encoder, answer)
-            ]
+            for tokens, answers in _documents(forms.read(row), encoder, answer):
+                values = encoder.vision.values(tokens) if encoder.vision else 0
+                found.append(Sampled(answers, scales[source], int((tokens < 0).sum()), values))
     return found
 
 
-def _answers(example: Example, encoder: Encoder, answer: int | None) -> Iterator[np.ndarray]:
+def _documents(
+    example: Example, encoder: Encoder, answer: int | None
+) -> Iterator[tuple[Int[np.ndarray, " T"], Int[np.ndarray, " n"]]]:
+    """Each one's tokens, as far as they are known, and the positions of its answers."""
     if answer is None:
-        yield from (np.flatnonzero(mask) for _, mask in encoder.documents(example)[0])
+        yield from ((ids, np.flatnonzero(mask)) for ids, mask in encoder.documents(example)[0])
     elif isinstance(example, Chat) and (places := answer_places(with_last_turn(example.messages))):
-        first, last = (len(encoder.prompt(example.before(places[n]))) for n in (0, -1))
-        starts = np.linspace(first, last, len(places)).astype(int)
-        yield np.sort((starts[:, None] + np.arange(answer)).ravel())
+        first, last = (encoder.prompt(example.before(places[n])) for n in (0, -1))
+        starts = np.linspace(len(first), len(last), len(places)).astype(int)
+        yield np.array(last), np.sort((starts[:, None] + np.arange(answer)).ravel())

@@ -17,7 +17,7 @@ from dflash_jax.config.sampler import GREEDY, Sampler
 from dflash_jax.data.packs import Pack, fill_packs, make_pack, packed_length
 from dflash_jax.decoding import Sampling
 from dflash_jax.features.any_target import AnyTarget
-from dflash_jax.features.chances import log_chances
+from dflash_jax.features.chances import log_chances_of_each
 
 
 def context_of(prompts: Sequence[list[int]], answers: Sequence[list[int]]) -> int:
@@ -63,11 +63,8 @@ class Replay:
     ) -> "Replay":
         """The replay of answers that were written with `sampling`."""
         sampler, random = sampling.sampler, np.random.default_rng(sampling.seed)
-        bars = [
-            log_chances(target, sampler, prompt, answer) - random.exponential(size=len(answer))
-            for prompt, answer in zip(prompts, answers, strict=True)
-            if sampler.temperature
-        ]
+        each = log_chances_of_each(target, sampler, prompts, answers) if sampler.temperature else ()
+        bars = [chances - random.exponential(size=len(chances)) for chances in each]
         return cls(prompts, answers, size, sampler, bars, reach)
 
     def bars_in(self, pack: Pack, slots: int) -> Float[np.ndarray, "anchors slots"]:

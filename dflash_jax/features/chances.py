@@ -1,6 +1,6 @@
 """How likely the target is to write given tokens, under a sampler."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +10,10 @@ from torch import Tensor
 from dflash_jax.config.sampler import Sampler
 from dflash_jax.decoding.logits import ROWS, History, filtered, penalized
 from dflash_jax.features.any_target import AnyTarget
+from dflash_jax.target.load import Target
 from dflash_jax.target.logits import scaled_and_capped
+
+_AHEAD = 16  # prompts whose images are being decoded
 
 
 def penalized_logits(
@@ -47,3 +50,13 @@ def log_chances(
         kept = filtered(logits, sampler).scatter(1, places, own)
         found.append(own[:, 0] / sampler.temperature - (kept / sampler.temperature).logsumexp(-1))
     return torch.cat(found).cpu().numpy()
+
+
+def log_chances_of_each(
+    target: AnyTarget, sampler: Sampler, prompts: Sequence[list[int]], answers: Sequence[list[int]]
+) -> Iterator[Float[np.ndarray, " answer"]]:
+    for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+        if isinstance(target, Target) and target.info.vision:
+            for coming in prompts[number : number + _AHEAD]:
+                target.info.vision.begin([coming])
+        yield log_chances(target, sampler, prompt, answer)

@@ -32,6 +32,11 @@ class Split(NamedTuple):
     per_replica: int  # GPUs that one copy of the target is spread over
     hosts: int = 1  # each with this split
 
+    @property
+    def replicas(self) -> int:
+        """Of the target, on each host."""
+        return max(self.target_gpus // self.per_replica, 1)
+
 
 def all_splits(gpus: int, per_replica: int, hosts: int) -> list[Split]:
     apart = [Split(n, gpus - n, False, per_replica, hosts) for n in range(1, gpus)]

@@ -7,6 +7,7 @@ from dflash_jax.config.schema import Config
 from dflash_jax.data.survey import MUCH_DATA, assumed_survey
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.formats.engine import Stored
+from dflash_jax.planning.images import Images
 from dflash_jax.run.decisions import Decisions
 from dflash_jax.run.folder import RunFolder
 from dflash_jax.run.request import RunRequest
@@ -24,6 +25,7 @@ class Job:
     earlier: Config | None  # as the run stored it, if it has a checkpoint
     decisions: Decisions  # those of earlier starts that still hold, and the fit
     likely_tokens: float = MUCH_DATA  # of its chats, before any is written
+    images: Images | None = None  # as a sample of the data has them
 
     @property
     def config(self) -> Config:

@@ -21,6 +21,7 @@ from dflash_jax.planning import job
 from dflash_jax.planning.arithmetic import pack_flops
 from dflash_jax.planning.decoding import Decoding
 from dflash_jax.planning.gpus import GpuSpec
+from dflash_jax.planning.images import Images, ImageSeconds, image_seconds
 from dflash_jax.planning.memory import TargetSize, jax_share
 from dflash_jax.planning.placement import split_gpus
 from dflash_jax.planning.speedup import engine_gpus
@@ -45,11 +46,17 @@ class Estimator:
     """`existing` is the drafter that the run goes on from, if any."""
 
     def __init__(
-        self, config: Config, info: TargetInfo, machine: Machine, existing: DrafterSpec | None
+        self,
+        config: Config,
+        info: TargetInfo,
+        machine: Machine,
+        existing: DrafterSpec | None,
+        images: Images | None = None,
     ) -> None:
         # No estimate depends on the back end, and this machine's jax need not be the run's.
         self.config = build(settings_of(config) | {"train.attention": "xla"})
         self.info, self.machine, self._existing = info, machine, existing
+        self.images = images or Images()
 
     @functools.cached_property
     def outline(self) -> StepPlan:
@@ -120,7 +127,13 @@ class Estimator:
         elif not self.servers:
             target = dataclasses.replace(target, shared_bytes=None, expert_bytes=None)
         item = self.target.item_bytes
-        return job.written_per_second(target, self.machine.gpu, self.per_replica, item, in_fp8)
+        rate = job.written_per_second(target, self.machine.gpu, self.per_replica, item, in_fp8)
+        seeing = self.image_seconds.alone / self.images.chat_tokens
+        return rate / (self.images.text_share + rate * seeing)
+
+    @functools.cached_property
+    def image_seconds(self) -> ImageSeconds:
+        return image_seconds(self.images, self.target.multiplied, self.info.depth, self.machine.gpu)
 
     @property
     def is_decoded(self) -> bool:
@@ -191,7 +204,7 @@ class Estimator:
         """What a pack's features take, with all replicas of one host at work."""
         split = self.chosen_split
         pack = target_seconds(plan, self.target, self.machine.gpu, is_eager, split.per_replica)
-        return pack / max(split.target_gpus // split.per_replica, 1)
+        return pack / split.replicas
 
     def overheads(
         self, run: ResolvedRun, found: Estimate, tokens: int, writes: bool
@@ -202,11 +215,13 @@ class Estimator:
         evaluations += job.EVALUATIONS * bool(config.train.minutes)
         beside_the_steps = self.is_decoded and found["reuse"] > 1 and not found["shared"]
         evaluated = run.replays * run.eval_prompts * min(config.data.eval_tokens, run.max_length)
+        evaluating = job.evaluation_seconds(plan, self.machine.gpu, evaluated, evaluations)
         return {
             "start": self.start_seconds(found, tokens),
             "answers": (writes and not beside_the_steps) * tokens / self.writing_rate,
             "features": found["features_seconds"],
-            "evaluation": job.evaluation_seconds(plan, self.machine.gpu, evaluated, evaluations),
+            "evaluation": evaluating
+            + run.replays * run.eval_prompts * self.image_seconds.evaluated,
             "saving": checkpoint_count(run) * job.pause_seconds(plan) + job.closing_seconds(plan),
         }
 

@@ -16,6 +16,7 @@ from dflash_jax.data.sources import Dataset
 from dflash_jax.drafter.spec import DrafterSpec
 from dflash_jax.errors import UserError
 from dflash_jax.planning import job
+from dflash_jax.planning.images import Images
 from dflash_jax.settings.estimator import Estimator, Machine
 from dflash_jax.settings.fit import Fit
 from dflash_jax.target.info import TargetInfo
@@ -33,7 +34,7 @@ _ON_A_CPU: list[tuple[tuple[str, ...], Settings]] = [
     (("train.writing_share",), {"train.writing_share": 0.55}),  # kept features make epochs cheap
 ]
 _PARSING = 1e4  # rows a second
-_EVALUATION_SHARE, _READING_SHARE, _CACHE_SHARE = 0.1, 0.1, 0.35  # of the time
+_EVALUATION_SHARE, _READING_SHARE, _CACHE_SHARE, _IMAGES_SHARE = 0.1, 0.1, 0.35, 0.5  # of the time
 _MOST_WRITING = 0.6  # of the time that the fixed costs leave
 _BETWEEN_PAUSES = 600  # seconds
 LEAST_STEPS, _LEAST_WRITTEN = 30, 3000  # for anything useful; the second in tokens
@@ -48,6 +49,8 @@ class Costs(NamedTuple):
     read_token: float  # by the target
     written_token: float  # 0 for servers, of whose speed nothing is known
     evaluated_token: float  # over the whole run
+    read_images: float  # of a chat
+    evaluated_images: float  # of a prompt
 
 
 def fit_to_clock(
@@ -58,6 +61,7 @@ def fit_to_clock(
     existing: DrafterSpec | None,
     data: Dataset | None,
     writes: bool,
+    images: Images | None = None,
 ) -> Fit:
     """The settings that suit `train.minutes` on this machine, where the user has set none.
 
@@ -66,7 +70,8 @@ def fit_to_clock(
     """
     settings = {} if machine.gpu.capability else _for_a_cpu(asked)
     config = build(asked | chosen | settings)
-    costs, limit = costs_of(Estimator(config, info, machine, existing)), 60 * _minutes(config)
+    estimator = Estimator(config, info, machine, existing, images)
+    costs, limit = costs_of(estimator), 60 * _minutes(config)
     writing = config.train.writing_share * writes
     _check_enough(config, costs, writing)
 
@@ -91,10 +96,14 @@ def fit_to_clock(
         if writes:
             rows = min(written / 32, _READING_SHARE * seconds * _PARSING)
         else:
-            rows = _usable_tokens(config, costs, seconds) / _tokens_per_row(data, config, info)
+            row = _tokens_per_row(data, config, info) + estimator.images.tokens
+            rows = _usable_tokens(config, costs, seconds) / row
+            if costs.read_images:
+                rows = min(rows, _IMAGES_SHARE * seconds / costs.read_images)
         if next(itertools.islice(data.rows(), most := max(int(rows), 20), None), None):
             settings["data.max_rows"] = most
-    return Fit(settings=settings, eval_prompts=max(2, int(evaluated / answer)))
+    prompts = evaluated / (answer + costs.evaluated_images / costs.evaluated_token)
+    return Fit(settings=settings, eval_prompts=max(2, int(prompts)))
 
 
 def costs_of(estimator: Estimator) -> Costs:
@@ -111,6 +120,8 @@ def costs_of(estimator: Estimator) -> Costs:
         read_token=read,
         written_token=written,
         evaluated_token=(two - one + written + 2 * read) * run.replays,
+        read_images=estimator.image_seconds.batched / split.replicas,
+        evaluated_images=estimator.image_seconds.evaluated * run.replays,
     )
 
 

@@ -31,6 +31,7 @@ class _Expansion(NamedTuple):
     before: int  # tokens of it before the first row
     rows: int
     after: int
+    values: int  # of its pixels
 
 
 class Vision:
@@ -99,9 +100,14 @@ class Vision:
         kept, images = np.ones(len(tokens), bool), []
         for name, rows in images_in(tokens):
             images.append(self.shelf.get(name))
-            _, before, _, after = self._expansion(_size_of(images[-1]))
-            kept[rows[0] - before : rows[-1] + 1 + after], kept[rows[0]] = False, True
+            found = self._expansion(_size_of(images[-1]))
+            kept[rows[0] - found.before : rows[-1] + 1 + found.after], kept[rows[0]] = False, True
         return plain(tokens, self.token)[kept].tolist(), images
+
+    def values(self, tokens: Tokens) -> int:
+        """The numbers that the processor makes of these tokens' images."""
+        sizes = (_size_of(self.shelf.get(name)) for name, _ in images_in(tokens))
+        return sum(self._expansion(size).values for size in sizes)
 
     def begin(self, rows: Sequence[Tokens]) -> None:
         """Starts on the pixels for a later call of `inputs`."""
@@ -144,15 +150,18 @@ class Vision:
     def _expansion(self, size: tuple[int, int]) -> _Expansion:
         if size not in self._expansions:
             try:
-                ids = self._processed([[PIL.Image.new("RGB", size)]])["input_ids"][0].tolist()
+                made = self._processed([[PIL.Image.new("RGB", size)]])
             except ValueError as error:
                 raise BadRow(
                     "bad_image", f"the target does not take it: {first_line(error)}"
                 ) from None
+            ids = made["input_ids"][0].tolist()
             if len(rows := np.flatnonzero(np.array(ids) == self.token).tolist()) < 2:
                 raise BadRow("bad_image", "it is too small for the target")
             text = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            self._expansions[size] = _Expansion(text, rows[0], len(rows), len(ids) - 1 - rows[-1])
+            values = max(x.numel() for x in made.values() if isinstance(x, Tensor))
+            after = len(ids) - 1 - rows[-1]
+            self._expansions[size] = _Expansion(text, rows[0], len(rows), after, values)
         return self._expansions[size]
 
 

@@ -19,6 +19,7 @@ from dflash_jax.config.sources import recipes
 from scripts.benchmarks import commands
 
 _SIZE, _HELD_OUT = 512, 96
+_SETTINGS = "generate.max_new_tokens=256", "train.drills=false"  # or only one run might be drilled
 _NAMES = "North", "South", "Apples", "Pears", "Oslo", "Lima", "Rent", "Food", "Trains", "Ships"
 _ASKS = {
     "page": ["Read out all the text of this page.", "Explain in detail what this page is about."],
@@ -76,11 +77,11 @@ def main() -> None:
     held_out = write_prompts(folder, "held-out", range(_HELD_OUT), texts[::5])
     others = [text for n, text in enumerate(texts) if n % 5]
     prompts = write_prompts(folder, "prompts", range(_HELD_OUT, _HELD_OUT + args.pictures), others)
-    common = "--target", args.target, "--minutes", args.minutes, "generate.max_new_tokens=256"
+    common = "--target", args.target, "--minutes", args.minutes, *_SETTINGS
     runs = {"with-pictures": ("--data", prompts), "text": ()}
     for name, data in runs.items():
         commands.run("train", "best", "--out", args.folder / name, *common, *data)
-    asked = "--data", held_out, "--by", "category"
+    asked = "--data", held_out, "--by", "category", "serving.temperature=0"
     results = commands.evaluated(*(args.folder / name for name in runs), *asked)
     keys = "accept_length", "interval", "groups", "warnings"
     print(

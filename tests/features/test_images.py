@@ -10,11 +10,16 @@ import pytest
 import torch
 
 from dflash_jax.config.keys import build
+from dflash_jax.config.sampler import Sampler
 from dflash_jax.data.chats import Forms
 from dflash_jax.data.packs import make_pack
+from dflash_jax.data.sample import sample_documents
+from dflash_jax.data.sources import find_data
+from dflash_jax.decoding import Sampling
 from dflash_jax.decoding.choice import choose_decoder
 from dflash_jax.decoding.continuous import ContinuousDecoder
 from dflash_jax.decoding.interface import Demand, Request
+from dflash_jax.evaluation.replay import Replay
 from dflash_jax.features.choice import choose_extractor
 from dflash_jax.target.info import target_of
 from dflash_jax.target.load import Target
@@ -125,16 +130,30 @@ def test_answers_about_images_end_while_later_images_still_wait(models, monkeypa
     assert ended == [5, 2, 1]
 
 
-def test_the_decoder_never_makes_pixels_itself_and_has_later_ones_begun(models, monkeypatch):
-    target, _ = loaded(models["qwen3_vl"], [])
-    decoder, vision, made = choose_decoder(target, Demand(512, rows=2)), target.info.vision, []
-    prompts = [image_prompt(target.info, seed) for seed in range(5)]
+def threads_that_make_pixels(vision, monkeypatch):
+    made = []
 
     def pixels(names, make=vision._pixels):
         made.append(threading.current_thread().name)
         return make(names)
 
     monkeypatch.setattr(vision, "_pixels", pixels)
+    return made
+
+
+def test_a_sampled_replay_has_its_pixels_made_ahead_and_once(models, monkeypatch):
+    target, _ = loaded(models["qwen3_vl"], [])
+    prompts = [image_prompt(target.info, seed) for seed in range(20)]
+    made = threads_that_make_pixels(target.info.vision, monkeypatch)
+    Replay.of(target, prompts, [[9, 10]] * 20, 512, Sampling(2, 512, Sampler(temperature=1)))
+    assert len(made) == 20 and all(name.startswith("images") for name in made)
+
+
+def test_the_decoder_never_makes_pixels_itself_and_has_later_ones_begun(models, monkeypatch):
+    target, _ = loaded(models["qwen3_vl"], [])
+    decoder, vision = choose_decoder(target, Demand(512, rows=2)), target.info.vision
+    prompts = [image_prompt(target.info, seed) for seed in range(5)]
+    made = threads_that_make_pixels(vision, monkeypatch)
     for prompt in prompts:
         decoder.add(Request(prompt, 2, frozenset()))
     decoder.launch()
@@ -218,6 +237,28 @@ def test_drills_and_refreshers_go_with_images_behind_a_lead(
     output = train(tiny, tmp_path / "run", asked | chats | {"train.drills": True, "train.steps": 7})
     assert output.stdout.count("drills: lesson") == 2
     assert saved(tmp_path / "run", 7)["optimizer"]["count"] == 7 + 1
+
+
+@pytest.mark.parametrize("answer", [None, 12])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sample_counts_the_processors_rows_and_pixels(models, kind, answer, tmp_path):
+    target, encoder = loaded(models[kind], [])
+    rows = [{"messages": [asking(*x), {"role": "assistant", "content": "abc"}]} for x in PROMPTS]
+    data = find_data("data.path", str(write_rows(tmp_path / "in.jsonl", rows)))
+    for parts, found in zip(PROMPTS, sample_documents(data, encoder, answer), strict=True):
+        own = own_inputs(target, parts)
+        assert found.image_tokens == (own["input_ids"] == target.info.vision.token).sum()
+        assert found.image_values == own.get("pixel_values", torch.zeros(0)).numel()
+
+
+def test_a_plan_counts_the_images_of_its_data(asked, monkeypatch):
+    def answering_seconds():
+        given = "--target", asked["target.model"], "--data", asked["data.path"], "--json"
+        return json.loads(invoke("plan", *given).stdout)["job"]["parts_seconds"]["answers"]
+
+    assert answering_seconds() == 0
+    monkeypatch.setattr("dflash_jax.planning.images._LAUNCHING", 1)
+    assert answering_seconds() == pytest.approx(11 * 4, rel=0.1)  # pictures and layers
 
 
 def test_a_chat_is_never_cut_inside_an_image(models):

@@ -8,15 +8,16 @@ from dflash_jax.config.keys import build, settings_of
 from dflash_jax.data.sources import find_data
 from dflash_jax.errors import UserError
 from dflash_jax.planning.gpus import cpu_with
-from dflash_jax.settings.estimator import Machine
+from dflash_jax.planning.images import Images
+from dflash_jax.settings.estimator import Estimator, Machine
 from dflash_jax.settings.time_limit import fit_to_clock
 from tests.settings.described import H100, TWO_CORES, target
 from tests.tiny_models import chat, write_rows
 
 
-def fit(shape, machine, minutes, given=None, data=None, writes=True):
+def fit(shape, machine, minutes, given=None, data=None, writes=True, images=None):
     asked = {"train.minutes": minutes} | (given or {})
-    return fit_to_clock(asked, {}, target(shape), machine, None, data, writes)
+    return fit_to_clock(asked, {}, target(shape), machine, None, data, writes, images)
 
 
 @pytest.mark.parametrize("writes", [True, False])
@@ -79,3 +80,24 @@ def test_a_target_on_servers_takes_no_time_to_load():
     assert fit("qwen3-30b-a3b", H100, 1.8, {"target.servers": "http://127.0.0.1:1"}, writes=False)
     with pytest.raises(UserError, match="too short"):
         fit("qwen3-30b-a3b", H100, 1.8, writes=False)
+
+
+TILED = Images(1, 17 * 64, 17 * 3 * 512**2, 1277)  # SmolVLM's chats about a square picture
+
+
+def test_images_slow_writing_to_the_rate_that_smolvlm_reached():
+    estimator = Estimator(build({}), target("135m"), H100, None, TILED)
+    assert estimator.writing_rate == pytest.approx(653_730 / 89.2, rel=0.15)
+
+
+def test_held_out_images_take_a_tenth_of_the_time_at_most():
+    seconds_each = 0.7  # for SmolVLM's five passes, with their pixels made ahead
+    assert 10 < fit("135m", H100, 4, images=TILED).eval_prompts < 24 / seconds_each
+    assert fit("135m", H100, 4).eval_prompts > 64 < fit("135m", H100, 15, images=TILED).eval_prompts
+
+
+def test_no_more_images_are_read_than_the_target_can_see_in_half_the_time(tmp_path):
+    path = write_rows(tmp_path / "in.jsonl", [chat(f"{n}?", "a") for n in range(5000)])
+    given = {"data": find_data("data.path", str(path)), "writes": False}
+    assert "data.max_rows" not in fit("135m", H100, 4, **given).settings
+    assert 500 < fit("135m", H100, 4, **given, images=TILED).settings["data.max_rows"] < 120 * 12

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+import numpy as np
+
 from dflash_jax.config.keys import Settings, check, settings_of
 from dflash_jax.config.schema import DrafterConfig, TrainConfig
 from dflash_jax.data.sample import Sampled, sample_documents
@@ -11,6 +13,7 @@ from dflash_jax.evaluation.fit import fitted, read_drafter_for
 from dflash_jax.formats.checkpoints import stored_spec
 from dflash_jax.formats.engine import Stored
 from dflash_jax.logs import duration, log
+from dflash_jax.planning.images import Images
 from dflash_jax.planning.job import ANSWER_TOKENS, PROMPT_TOKENS
 from dflash_jax.run.clock import WRITING, Clock, spent_already
 from dflash_jax.run.decisions import Decisions
@@ -48,16 +51,17 @@ def settle(
     if request.writes and not request.config.answering_servers:
         chosen |= writing_precision(request.settings, info, machine)
         info = dataclasses.replace(info, in_fp8=info.in_fp8 or "target.precision" in chosen)
-    estimator = Estimator(request.with_settings(chosen).config, info, machine, existing)
+    images = _images_of(sample)
+    estimator = Estimator(request.with_settings(chosen).config, info, machine, existing, images)
     likely = math.inf
     if follows_budget := request.config.train.follow_budget and not existing:
         likely = _likely_tokens(request, sample, tokens, estimator)
         chosen |= budget_settings(request.settings, info, _ANSWERS * likely)
-        estimator = Estimator(request.with_settings(chosen).config, info, machine, existing)
+        estimator = Estimator(request.with_settings(chosen).config, info, machine, existing, images)
         chosen |= drill_settings(request.settings, _ANSWERS * likely, estimator)
     if request.config.train.minutes:
         given = request.settings, chosen, info, machine, existing, request.given_data
-        fit = decisions.fit or fit_to_clock(*given, request.writes)
+        fit = decisions.fit or fit_to_clock(*given, request.writes, images)
         decisions = decisions.model_copy(update={"fit": fit})
         defaults = settings_of(request.with_settings(chosen).config)
         if changed := {key: value for key, value in fit.settings.items() if value != defaults[key]}:
@@ -67,7 +71,8 @@ def settle(
         log.info(f"budget: about {_ANSWERS * likely:,.0f} tokens of answers")
     if chosen := {key: value for key, value in chosen.items() if key not in request.settings}:
         log.info("%s: %s", "best" if request.config.train.best else "chosen", _as_typed(chosen))
-    return Job(request.with_settings(chosen), info, existing, warm_start, None, decisions, likely)
+    request = request.with_settings(chosen)
+    return Job(request, info, existing, warm_start, None, decisions, likely, images)
 
 
 def sample_of(request: RunRequest, info: TargetInfo) -> list[Sampled]:
@@ -96,21 +101,28 @@ def with_lengths(
     return request.with_settings(lengths)
 
 
+def _images_of(sample: list[Sampled]) -> Images:
+    if not sample:
+        return Images()
+    each = [(x.image_tokens > 0, x.image_tokens, x.image_values, x.answers[-1] + 1) for x in sample]
+    return Images(*np.average(each, axis=0, weights=[x.weight for x in sample]).tolist())
+
+
 def _likely_tokens(
     request: RunRequest, sample: list[Sampled], tokens: int | None, estimator: Estimator
 ) -> float:
-    """The different tokens that the data has, and the steps and the time can reach."""
-    train = request.config.train
+    """The different tokens of text that the data has, and the steps and the time can reach."""
+    train, text = request.config.train, estimator.images.text_share
     limits = [tokens or (request.config.generate.rows or math.inf) * estimator.chat_tokens()]
     if request.given_data:
         limits = [sum(len(x.answers) * x.weight for x in sample) / _ANSWERS]
     if train.steps is not None:
         packs = train.packs_per_step or estimator.machine.gpus * estimator.machine.hosts
-        limits.append(train.steps * packs * estimator.outline.tokens)
+        limits.append(text * train.steps * packs * estimator.outline.tokens)
     if train.minutes and request.writes:
-        limits.append(train.writing_share * 60 * train.minutes * estimator.writing_rate)
+        limits.append(text * train.writing_share * 60 * train.minutes * estimator.writing_rate)
     elif train.minutes:
-        limits.append(60 * train.minutes / costs_of(estimator).trained_token)
+        limits.append(text * 60 * train.minutes / costs_of(estimator).trained_token)
     return min(limits)
 
 
