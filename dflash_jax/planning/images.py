@@ -6,7 +6,7 @@ from dflash_jax.planning.gpus import GpuSpec
 
 _PROCESSING = 1.7e8  # values a second, from all the threads that make pixels
 _TOWER_FLOPS = 4e5  # for each value
-_EAGER_SHARE = 0.3  # of a GPU's peak
+_EAGER_SHARE = 0.3  # of a GPU's peak; a CPU reaches its rate
 _LAUNCHING = 3e-3  # seconds for each layer of an eager pass
 
 
@@ -36,5 +36,6 @@ class ImageSeconds(NamedTuple):
 def image_seconds(images: Images, multiplied: int, layers: int, gpu: GpuSpec) -> ImageSeconds:
     """Other threads make the pixels while the target multiplies by so many weights."""
     flops = _TOWER_FLOPS * images.values + 2 * multiplied * images.tokens
-    batched = max(images.values / _PROCESSING, flops / (_EAGER_SHARE * gpu.flops))
+    rate = gpu.flops * (_EAGER_SHARE if gpu.capability else 1)
+    batched = max(images.values / _PROCESSING, flops / rate)
     return ImageSeconds(batched, batched + images.share * layers * _LAUNCHING)

@@ -216,12 +216,12 @@ class Estimator:
         beside_the_steps = self.is_decoded and found["reuse"] > 1 and not found["shared"]
         evaluated = run.replays * run.eval_prompts * min(config.data.eval_tokens, run.max_length)
         evaluating = job.evaluation_seconds(plan, self.machine.gpu, evaluated, evaluations)
+        evaluating += run.replays * run.eval_prompts * self.image_seconds.evaluated
         return {
             "start": self.start_seconds(found, tokens),
             "answers": (writes and not beside_the_steps) * tokens / self.writing_rate,
             "features": found["features_seconds"],
-            "evaluation": evaluating
-            + run.replays * run.eval_prompts * self.image_seconds.evaluated,
+            "evaluation": evaluating,
             "saving": checkpoint_count(run) * job.pause_seconds(plan) + job.closing_seconds(plan),
         }
 

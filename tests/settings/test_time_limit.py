@@ -101,3 +101,9 @@ def test_no_more_images_are_read_than_the_target_can_see_in_half_the_time(tmp_pa
     given = {"data": find_data("data.path", str(path)), "writes": False}
     assert "data.max_rows" not in fit("135m", H100, 4, **given).settings
     assert 500 < fit("135m", H100, 4, **given, images=TILED).settings["data.max_rows"] < 120 * 12
+
+
+def test_two_cores_are_expected_to_answer_about_as_many_tiles_as_they_did():
+    one = Images(1, 64, 3 * 512**2, 220)
+    estimator = Estimator(build({}), target("135m"), TWO_CORES, None, one)
+    assert 441 / 3 < 0.55 * 25 * 60 * estimator.writing_rate / one.chat_tokens < 441
