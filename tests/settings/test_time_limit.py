@@ -90,8 +90,8 @@ def test_images_slow_writing_to_the_rate_that_smolvlm_reached():
     assert estimator.writing_rate == pytest.approx(653_730 / 89.2, rel=0.15)
 
 
-def test_held_out_images_take_a_tenth_of_the_time_at_most():
-    seconds_each = 0.7  # for SmolVLM's five passes, with their pixels made ahead
+def test_a_short_run_holds_out_fewer_prompts_with_images():
+    seconds_each = 0.7  # estimated for SmolVLM's five passes; a tenth of the run is 24 s
     assert 10 < fit("135m", H100, 4, images=TILED).eval_prompts < 24 / seconds_each
     assert fit("135m", H100, 4).eval_prompts > 64 < fit("135m", H100, 15, images=TILED).eval_prompts
 
@@ -103,7 +103,7 @@ def test_no_more_images_are_read_than_the_target_can_see_in_half_the_time(tmp_pa
     assert 500 < fit("135m", H100, 4, **given, images=TILED).settings["data.max_rows"] < 120 * 12
 
 
-def test_two_cores_are_expected_to_answer_about_as_many_tiles_as_they_did():
+def test_two_cores_are_expected_to_answer_a_third_to_all_of_the_tiles_that_they_did():
     one = Images(1, 64, 3 * 512**2, 220)
     estimator = Estimator(build({}), target("135m"), TWO_CORES, None, one)
     assert 441 / 3 < 0.55 * 25 * 60 * estimator.writing_rate / one.chat_tokens < 441
