@@ -1,6 +1,7 @@
 """The steps of a run by the clock, in a simulation whose time is a number."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -85,15 +86,21 @@ def test_the_end_leaves_room_for_evaluations_that_have_grown():
     assert found.now == pytest.approx(LIMIT, rel=0.05)
 
 
-def through_a_window(guessed, settings):
-    """A step takes 0.25 s, and 400 batches 0.5 s each to be written. The first 100 are."""
+def through_a_window(guessed, settings, ahead=0):
+    """A step takes 0.25 s, and 400 batches 0.5 s each to be written. The first 100 are.
+
+    Until the steps need no more, writing keeps so many batches `ahead` of them.
+    """
     now, timings = 30.0, Timings(0.25, 0.0, 0.5 * guessed, entered=100)
     run = with_stored_schedule(resolved("135m", {"train.minutes": 10} | settings), Decisions())
     run = dataclasses.replace(run, packs_per_step=1, packs_per_epoch=400, window=100, reuse=None)
-    pacer = Pacer(run, Clock(lambda: now, 0.0, LIMIT / 60, {}, resumed=False), Cluster())
-    run, entered = pacer.decide(0, timings), 100
+    clock = Clock(lambda: now, 0.0, LIMIT / 60, {}, resumed=False)
+    pacer = Pacer(run, clock, Cluster(), stream := types.SimpleNamespace(per_epoch=100))
+    run, entered = pacer.decide(0, timings), 0
     for done, use in enumerate(uses(run.reuse, 100, lambda n: n * run.reuse < run.steps), 1):
-        now, entered = now + 0.25 + 0.5 * (use.batch == entered), max(entered, use.batch + 1)
+        now, entered = now + 0.25, max(entered, use.batch + 1)
+        while stream.per_epoch < max(entered, min(entered + ahead, run.steps / run.reuse)):
+            now, stream.per_epoch = now + 0.5, stream.per_epoch + 1
         if done >= (run := pacer.review(run, done, entered, 0.0)).steps:
             break
     return now + closing_seconds(run.plan), entered, run.reuse
@@ -104,6 +111,11 @@ def test_batches_that_cost_time_to_enter_a_window_end_with_the_steps_and_on_time
     end, entered, _ = through_a_window(guessed, {"data.reuse_window": 100})
     assert end == pytest.approx(LIMIT, rel=0.05)
     assert entered == pytest.approx(400, rel=0.01 if guessed == 1 else 0.2)
+
+
+def test_batches_that_are_written_ahead_of_the_steps_are_paid_for_once():
+    end, entered, _ = through_a_window(1.0, {"data.reuse_window": 100}, ahead=60)
+    assert end == pytest.approx(LIMIT, rel=0.01) and entered == pytest.approx(400, rel=0.01)
 
 
 def test_a_small_window_that_the_memory_decides_is_reused_less_and_ends_on_time():

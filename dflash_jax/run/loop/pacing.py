@@ -88,8 +88,15 @@ class _Mark(NamedTuple):
 class Pacer:
     """Decides the steps of an `undecided` run, and reviews them. Each time it returns a new run."""
 
-    def __init__(self, undecided: ResolvedRun, clock: Clock, cluster: Cluster) -> None:
+    def __init__(
+        self,
+        undecided: ResolvedRun,
+        clock: Clock,
+        cluster: Cluster,
+        growing: GrowingStream | None = None,
+    ) -> None:
         self._undecided, self._clock, self._cluster = undecided, clock, cluster
+        self._growing = growing
         self._marks = collections.deque[_Mark](maxlen=4)
 
     def decide(self, done: int, timings: Timings) -> ResolvedRun:
@@ -131,6 +138,8 @@ class Pacer:
         """`run` itself, unless its pace would miss the limit. So many batches have `entered`."""
         if done == run.steps:
             return run
+        if self._growing:  # a batch is paid for once it is written, ahead of its first step
+            entered = max(entered, self._growing.per_epoch // run.packs_per_step)
         mark = self._mark(done, max(entered * bool(run.window), self._timings.entered))
         steps = int(self._cluster.from_leader(self._fitting(run, mark, evaluation_seconds)))
         if steps == run.steps:

@@ -36,15 +36,16 @@ def decide_steps(
 ) -> Scheduled:
     is_laid_anew = not job.decisions.schedule_knots or run.steps_undecided
     pacer: Pacer | EpochPacer | None = None
+    growing = stream if isinstance(stream, GrowingStream) else None
     session.cluster.barrier()
     if run.steps_undecided:
         session.clock.begin("timing a step")
         timing = functools.partial(_timings, run, stream, start, programs, batches_of, session)
         timings = session.watched(timing, run.config.train.stall_seconds)
-        pacer = Pacer(run, session.clock, session.cluster)
+        pacer = Pacer(run, session.clock, session.cluster, growing)
         run = pacer.decide(start.step, timings)
-    elif run.epochs and isinstance(stream, GrowingStream):
-        pacer = EpochPacer(stream)
+    elif run.epochs and growing:
+        pacer = EpochPacer(growing)
     if job.earlier and is_laid_anew:
         _warn_of_a_jump(run, job.earlier, start.step)
     return Scheduled(run, pacer)
