@@ -1,5 +1,6 @@
 """Runs with a time limit. Time here is a count that steps advance, so nothing is really timed."""
 
+import concurrent.futures
 import contextlib
 import json
 import re
@@ -12,6 +13,7 @@ from dflash_jax import api
 from dflash_jax.decoding.steps import Steps
 from dflash_jax.formats.checkpoints import saved_steps
 from dflash_jax.run.clock import Clock
+from dflash_jax.run.loop.batches import Batches
 from dflash_jax.run.loop.programs import Step
 from tests.command_line import arguments, invoke, metrics, refusal, saved, train
 from tests.mock_server import written
@@ -52,11 +54,18 @@ class Time:
             self.each_second = None
 
 
+def order_and_wait(batches, order=Batches._order):
+    """Two threads that advanced the count would leave to chance which phase their time is in."""
+    order(batches)
+    concurrent.futures.wait(batches._queue)
+
+
 @pytest.fixture
 def time(monkeypatch):
     time, step, decode = Time(), Step.__call__, Steps.decode
     monkeypatch.setattr(api, "time", types.SimpleNamespace(monotonic=lambda: time.now))
     monkeypatch.setattr(Clock, "ticking", time.ticking)
+    monkeypatch.setattr(Batches, "_order", order_and_wait)
     monkeypatch.setattr("dflash_jax.planning.job._EXITING", 0.0)  # which takes no time here
     monkeypatch.setattr(
         Step,

@@ -136,6 +136,7 @@ def test_by_the_clock_it_ends_on_time_and_more_minutes_write_more(tiny, talker, 
     assert int(re.search(r"(\d+) packs were computed", output)[1]) <= 2
 
     spent = stored_seconds(tmp_path)
+    assert spent["evaluating"] == spent["saving"] == 0  # no writing is counted as theirs
     time.now = sum(spent[phase] for phase in ("writing chats", "training", "evaluating", "saving"))
     assert invoke("train", "--out", tmp_path, "--minutes", 3).exit_code == 0
     after = written(tmp_path / "model-written.jsonl")
